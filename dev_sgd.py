@@ -845,27 +845,32 @@ def make_stimuli(probes: int = 128) -> Stimuli:
     """The test videos by "{rule}_{kind}", each uint8 (probes, T, 64, 64, 3)."""
     if probes < 1:
         raise UserError(f"a rule needs 1 or more probes, not {probes}")
+
+    # The simulator is quickest with all the scenes at once.
+    scenes = np.concatenate([_probe_scenes(name, probes) for name in RULES])
+    filmed = _in_parts(film(scenes), probes)
+
     stimuli = {}
-    for name in RULES:
-        for kind, clips in zip(KINDS, _probe_clips(name, probes)):
+    for name, expected, control in zip(RULES, filmed[0::2], filmed[1::2]):
+        _check_rule(name, expected, control)
+
+        # The violation is the one video that is not simulated: the first pose, over and over.
+        violated = expected._replace(poses=expected.poses[:, [0] * FRAMES])
+
+        for kind, clips in zip(KINDS, (expected, violated, control)):
             reels = map(_draw_reel, _in_parts(clips, 16))
             videos = [_quantised(reel.frames).numpy()[reel.shown] for reel in reels]
             stimuli[f"{name}_{kind}"] = np.concatenate(videos)
     return stimuli
 
 
-def _probe_clips(name: str, probes: int) -> tuple[Clips, Clips, Clips]:
-    """One rule's expected, violated and control clips."""
+def _probe_scenes(name: str, probes: int) -> Array:
+    """One rule's test scenes, followed by their controls."""
     rule = RULES[name]
     seed = [_PROBES, *name.encode()]  # by name, so that a new rule leaves the old probes alone
-    test_scenes = sample_scenes(probes, seed, rule.test)
-    control_scenes = sample_scenes(probes, seed, rule.test | rule.control)
-    expected, control = _in_parts(film(np.concatenate([test_scenes, control_scenes])), probes)
-    _check_rule(name, expected, control)
-
-    # The violation is the one video that is not simulated: the first pose, over and over.
-    violated = expected._replace(poses=expected.poses[:, [0] * FRAMES])
-    return expected, violated, control
+    tests = sample_scenes(probes, seed, rule.test)
+    controls = sample_scenes(probes, seed, rule.test | rule.control)
+    return np.concatenate([tests, controls])
 
 
 def evaluate(observer: Observer, stimuli: Stimuli | None = None) -> Results:
@@ -2986,6 +2991,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a letter that a path has
         sys.stdout.reconfigure(errors="backslashreplace")
+
+    # On a CPU, torch keeps a kernel for each size of batch that it meets. Reels come in all sizes,
+    # so its two caches would grow by 0.4 GB.
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
     try:
         _dispatch(_parse(argv))
     except KeyboardInterrupt:
