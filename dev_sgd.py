@@ -2991,11 +2991,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a letter that a path has
         sys.stdout.reconfigure(errors="backslashreplace")
-
-    # On a CPU, torch keeps a kernel for each size of batch that it meets. Reels come in all sizes,
-    # so its two caches would grow by 0.4 GB.
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
     try:
         _dispatch(_parse(argv))
     except KeyboardInterrupt:
