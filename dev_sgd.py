@@ -1210,7 +1210,7 @@ def _paint(patches: Tensor, pixels: Tensor) -> Tensor:
     points = torch.stack([x, y, torch.ones_like(x)], dim=1)  # (N, 3, P)
 
     # How far each pixel is outside each edge, or 0 if it is inside: (N, PATCHES, 4, P).
-    outside = (SHARPNESS * edges @ points).relu().unflatten(1, (PATCHES, 4))
+    outside = (SHARPNESS * edges @ points).relu_().unflatten(1, (PATCHES, 4))
 
     # A patch's claim on a pixel is full within all four edges, and fades beyond them. The wall
     # claims 0 everywhere. Softmax divides each pixel among the claims: 4 against 0 takes 98%.
