@@ -843,6 +843,10 @@ Observer = Callable[[Array], Any]
 
 def make_stimuli(probes: int = 128) -> Stimuli:
     """The test videos by "{rule}_{kind}", each uint8 (probes, T, 64, 64, 3)."""
+    return dict(_each_stimulus(probes))
+
+
+def _each_stimulus(probes: int) -> Iterator[tuple[str, Array]]:
     if probes < 1:
         raise UserError(f"a rule needs 1 or more probes, not {probes}")
 
@@ -850,7 +854,6 @@ def make_stimuli(probes: int = 128) -> Stimuli:
     scenes = np.concatenate([_probe_scenes(name, probes) for name in RULES])
     filmed = _in_parts(film(scenes), probes)
 
-    stimuli = {}
     for name, expected, control in zip(RULES, filmed[0::2], filmed[1::2]):
         _check_rule(name, expected, control)
 
@@ -860,8 +863,7 @@ def make_stimuli(probes: int = 128) -> Stimuli:
         for kind, clips in zip(KINDS, (expected, violated, control)):
             reels = map(_draw_reel, _in_parts(clips, 16))
             videos = [_quantised(reel.frames).numpy()[reel.shown] for reel in reels]
-            stimuli[f"{name}_{kind}"] = np.concatenate(videos)
-    return stimuli
+            yield f"{name}_{kind}", np.concatenate(videos)
 
 
 def _probe_scenes(name: str, probes: int) -> Array:
@@ -2613,11 +2615,8 @@ class _Lab:
 
     @cached_property
     def tests(self) -> tuple[Stimuli, dict[str, Clips]]:
-        tasks: list[Callable] = [partial(make_stimuli, self.run.config.probes), _questions]
-        stimuli, questions = self.do("drawing the test videos", tasks)
-        for name, videos in stimuli.items():
-            if (videos == videos[:, :1]).all():  # stills need the memory of only one frame
-                stimuli[name] = np.broadcast_to(videos[:, :1].copy(), videos.shape)
+        tasks: list[Callable] = [partial(_compact_stimuli, self.run.config.probes), _questions]
+        stimuli, questions = self.do("drawing the test videos", tasks, one_by_one=True)
         return stimuli, questions
 
     @cached_property
@@ -2625,18 +2624,25 @@ class _Lab:
         """For training, and for validation."""
         parts = _in_parts(training_scenes(self.run.config), _SCENES_AT_ONCE)
         parts.append(validation_scenes(self.run.config))
-        *pool, held_out = self.do("simulating", [partial(film, part) for part in parts])
+        tasks = [partial(film, part) for part in parts]
+        *pool, held_out = self.do("simulating", tasks, one_by_one=True)
         return _joined(pool), held_out
 
-    def do(self, label: str, tasks: Sequence[Callable[[], Any]]) -> Any:
-        """Call the functions side by side. Returns their results in a list."""
+    def do(self, label: str, tasks: Sequence[Callable], one_by_one: bool = False) -> Any:
+        """Call the functions, side by side or one by one. Returns their results in a list.
+
+        Simulations go one by one: in their many small steps, two would fight for Python's lock.
+        """
         results = [None] * len(tasks)
 
         def job(i: int) -> Iterator[_Step]:
             results[i] = tasks[i]()
             yield _Step(work=1)
 
-        self.take_turns(label, deque(map(job, range(len(tasks)))), work=len(tasks))
+        jobs = [job(i) for i in range(len(tasks))]
+        if one_by_one:
+            jobs = [itertools.chain(*jobs)]
+        self.take_turns(label, deque(jobs), work=len(tasks))
         return results
 
     def take_turns(self, label: str, waiting: deque[Iterator[_Step]], work: float) -> None:
@@ -2686,6 +2692,16 @@ class _Progress:
                 line += f"  {timedelta(seconds=round(left))} left"
             print(line, flush=True)
             self.last_line = now
+
+
+def _compact_stimuli(probes: int) -> Stimuli:
+    """`make_stimuli` in a third of the memory: a still video keeps only one frame."""
+    stimuli = {}
+    for name, videos in _each_stimulus(probes):
+        if (videos == videos[:, :1]).all():
+            videos = np.broadcast_to(videos[:, :1].copy(), videos.shape)
+        stimuli[name] = videos
+    return stimuli
 
 
 def _use_device(name: str | None) -> torch.device:

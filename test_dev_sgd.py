@@ -1545,8 +1545,8 @@ def test_a_run_writes_its_folder_and_nothing_else(finished):
 
 def test_a_whole_run_makes_its_clips_and_stimuli_once(out, tmp_path, monkeypatch):
     simulated, made = [], []
-    simulate, make_stimuli = d.simulate, d.make_stimuli
-    monkeypatch.setattr(d, "make_stimuli", lambda n: made.append(n) or make_stimuli(n))
+    simulate, each_stimulus = d.simulate, d._each_stimulus
+    monkeypatch.setattr(d, "_each_stimulus", lambda n: made.append(n) or each_stimulus(n))
     monkeypatch.setattr(d, "simulate", lambda scenes: simulated.append(scenes) or simulate(scenes))
     assert cli(*FLAGS, "--out", tmp_path / "new") == 0
     repeats = Counter(scenes["hue"].tobytes() for scenes in simulated)
