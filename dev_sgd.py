@@ -172,7 +172,7 @@ def _flag(name: str) -> str:
 
 
 PRESETS = {
-    "quick": Config(seeds=(0,), epochs=12, pool=16384, val_size=128),
+    "quick": Config(seeds=(0,), epochs=12, pool=16384, val_size=128, probes=64),
     "default": Config(),
     # The small network, with the paper's optimiser and its loss as written.
     "adam": Config(
@@ -2018,7 +2018,8 @@ def _threads(count: int) -> Iterator[None]:
 # The tutorial ends here. The appendix makes the same experiment safe to stop, and quick to repeat.
 # Files appear whole or not at all, a seed has one trainer, and whatever is read back is checked.
 
-FORMAT = 2  # format 1 had no `recipe` and no cache, and its quick preset had 20 epochs
+FORMAT = 2  # format 1 had no `recipe` and no cache
+_QUICK_OF_FORMAT_1: dict[str, Any] = {"epochs": 20, "probes": 128}
 _COLUMNS = ["seed", "epoch", "rule", "pair", *KINDS]
 _TRAINING_CODE = ("2.", "3.", "4.", "6.", "7.")  # the sections that decide a network's weights
 _MEASURING_CODE = ("2.", "3.", "4.", "5.", "6.", "8.")  # and those that decide its measurements
@@ -2101,8 +2102,8 @@ class Run:
 
         if path.exists():
             old_record, old = _read_config(path)
-            if (old_record["format"], old.epochs, config.epochs) == (1, 20, 12):
-                config = replace(config, epochs=20)  # the quick preset, as it was then
+            if old_record["format"] == 1:
+                config = _as_quick_was(config, old)
             if trained:
                 _require(self.out, old, config)
             if _differences(old, config):
@@ -2124,6 +2125,15 @@ class Run:
                 (folder / "epoch-000.pt").unlink(missing_ok=True)
                 (folder / "resume.pt").unlink(missing_ok=True)
         (self.out / "stimuli.npz").unlink(missing_ok=True)
+
+
+def _as_quick_was(config: Config, old: Config) -> Config:
+    """Where `config` has today's quick setting and `old` has that of format 1, keep the old."""
+    for name, was in _QUICK_OF_FORMAT_1.items():
+        asks_for_quick = getattr(config, name) == getattr(PRESETS["quick"], name)
+        if asks_for_quick and getattr(old, name) == was:
+            config = replace(config, **{name: was})
+    return config
 
 
 def _require(out: Path, old: Config, new: Config) -> None:

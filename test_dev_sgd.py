@@ -1132,16 +1132,18 @@ def test_a_newer_format_is_refused(out, refused):
     refused("format 3 is newer", "report", "--out", out)
 
 
-def test_a_quick_folder_of_format_1_opens_by_the_call_that_made_it(tmp_path):
+@pytest.mark.parametrize("changes", [{}, {"epochs": 25}, {"probes": 8}])
+def test_a_quick_folder_of_format_1_opens_by_the_call_that_made_it(changes, tmp_path):
     """.ci/compat.py makes the same kind of check on folders that the first release really wrote."""
-    record = asdict(d.PRESETS["quick"]) | {"format": 1, "epochs": 20}
+    then = replace(d.PRESETS["quick"], **{"epochs": 20, "probes": 128} | changes)
+    record = asdict(then) | {"format": 1}
     del record["recipe"]
     (tmp_path / "config.json").write_text(json.dumps(record))
     header = "seed,epoch,rule,pair,expected,violated,control"
     (tmp_path / "surprise.csv").write_text(f"{header}\n0,19,type,5,1.5,2.5,3.5\n")
 
-    run = d.Run(tmp_path, d.PRESETS["quick"])
-    assert (run.config.epochs, run.config.recipe) == (20, "plain")
+    run = d.Run(tmp_path, replace(d.PRESETS["quick"], **changes))
+    assert run.config == then
     assert run.surprise()[0][19, 1, 5].tolist() == [1.5, 2.5, 3.5]
     assert np.isfinite(run.surprise()[0]).sum() == 3
 
