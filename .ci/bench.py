@@ -2,7 +2,7 @@
 
     python .ci/bench.py [busy] [quick] [all]
 
-With no argument it does all three, which takes 10 to 25 minutes.
+With no argument it does all three, which takes 15 to 45 minutes.
 """
 
 import json
@@ -89,4 +89,4 @@ if __name__ == "__main__":
         if "quick" in parts:
             side_by_side(release, "--quick", "twice as fast, in under 1.5 GB")
         if "all" in parts:
-            side_by_side(release, "all --epochs 3", "1.6 times as fast, at most 3% more loss")
+            side_by_side(release, "all --epochs 10", "1.6 times as fast, at most 3% more loss")
