@@ -523,7 +523,8 @@ def _facing_side(box: _Box, direction: Array, up: Array) -> _Side:
     """The side of the box that looks most nearly along `direction`, with heights along `up`."""
     seen = direction * box.turn.conj()
     left_or_right = abs(seen.real) > abs(seen.imag)  # else it is the top or the bottom
-    outward = box.turn * np.where(left_or_right, np.sign(seen.real), 1j * np.sign(seen.imag))
+    outward = np.where(left_or_right, np.sign(seen.real), 1j * np.sign(seen.imag))
+    outward = box.turn * outward  # from the box's own axes back to the world's
     depth = np.where(left_or_right, box.half_width, box.half_height)
     half_length = np.where(left_or_right, box.half_height, box.half_width)
 
@@ -762,7 +763,9 @@ def _as_uint8(video: Video) -> Array:
 
 
 def _quantised(frames: Tensor) -> Tensor:
-    return (frames.clamp(0, 1) * 255).round().byte().movedim(-3, -1).contiguous()
+    """Floats as uint8, with the channels moved to the end."""
+    levels = (frames.clamp(0, 1) * 255).round().byte()
+    return levels.movedim(-3, -1).contiguous()
 
 
 def _checked_video(video: Any, any_leading_axes: bool = False) -> Tensor:
@@ -847,12 +850,13 @@ def make_stimuli(probes: int = 128) -> Stimuli:
 
 
 def _each_stimulus(probes: int) -> Iterator[tuple[str, Array]]:
+    """The same, one kind of video at a time, for a caller who is short of memory."""
     if probes < 1:
         raise UserError(f"a rule needs 1 or more probes, not {probes}")
 
     # The simulator is quickest with all the scenes at once.
     scenes = np.concatenate([_probe_scenes(name, probes) for name in RULES])
-    filmed = _in_parts(film(scenes), probes)
+    filmed = _in_parts(film(scenes), probes)  # tests, controls, tests, controls, ...
 
     for name, expected, control in zip(RULES, filmed[0::2], filmed[1::2]):
         _check_rule(name, expected, control)
@@ -925,8 +929,8 @@ def familiarity(clips: Clips) -> Observer:
 
     # A sample is plenty: one frame in four, of 2,048 clips.
     sample = clips._replace(poses=clips.poses[:, 1::4]).pick(slice(2048))
-    reels = map(_draw_reel, _in_parts(sample, 16))
-    memory = torch.cat([sketch(reel.frames)[reel.shown.flatten().cpu()] for reel in reels])
+    sketches = [sketch(draw(part).flatten(0, 1)) for part in _in_parts(sample, 16)]
+    memory = torch.cat(sketches)
     neighbours = min(25, len(memory))
 
     def observer(videos: Video) -> Tensor:
@@ -2567,7 +2571,9 @@ def _strip(ax: Axes, frames: Array, label: str) -> Any:
 
 def _side_by_side(frames: Array) -> Array:
     """Frames (T, 64, 64, 3) as one wide picture, each in a white border."""
-    return np.hstack(list(np.pad(frames, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=255)))
+    border = [(0, 0), (1, 1), (1, 1), (0, 0)]  # a pixel before and after the rows and the columns
+    bordered = np.pad(frames, border, constant_values=255)
+    return np.hstack(list(bordered))
 
 
 # ==== 13. Stages ==================================================================================
