@@ -1894,9 +1894,9 @@ def summarise(results: Results) -> str:
     if learned:
         slope = verdict["slope"]
         sentences = [
-            f"By the paper's measure, steeper is earlier: {slope['order']}. That is the children's "
-            f"order in {slope['seeds_in_childrens_order']} of {seeds} seeds, and {learned} learned "
-            "every rule."
+            f"{learned} of {seeds} seeds learned every rule. By the paper's measure, steeper is "
+            f"earlier: {slope['order']}. That is the children's order in "
+            f"{slope['seeds_in_childrens_order']} of those {learned}."
         ]
     else:
         sentences = ["The paper's measure gives no order: no seed ended with every rule learned."]

@@ -945,6 +945,16 @@ def test_an_observer_that_ends_without_the_rules_gets_no_ranking():
         assert "gives no order" in d.summarise(results)
 
 
+def test_the_summary_counts_the_order_among_the_seeds_that_learned():
+    in_order = planted([[9] * 4], sizes=(40, 30, 20, 10))
+    backwards = planted([[9] * 4], sizes=(10, 20, 30, 40))
+    without_shape = planted([[9] * 4], sizes=(40, 30, 20, 0))
+    surprise = np.concatenate([in_order, backwards, without_shape])
+    text = " ".join(d.summarise(d.analyse(surprise)).split())
+    assert "2 of 3 seeds learned every rule" in text
+    assert "the children's order in 1 of those 2" in text
+
+
 def test_a_gap_in_the_surprise_is_refused_with_its_place():
     surprise = planted([[3, 6, 9, 12]] * 2)
     surprise[1, 7, 2, 5, 0] = np.nan
