@@ -8,20 +8,17 @@ method called violation of expectation. Schulze Buschoff, Schulz and Binz (2022,
 the films, and after every epoch see whether impossible videos surprise it. We also ask it outright
 what will happen, and see whether its mistakes are a baby's.
 
-Sections 1 to 10 are the tutorial, and touch no disk. None uses a later one, but section 10 is a
-good place to start: it is the whole experiment on one screen. The appendix can be skipped.
+After the settings comes `experiment`, the whole study on one screen. It is the map of the rest.
+Part I is a complete implementation of the paper. Parts I and II touch no disk.
 
-    The tutorial                                               The appendix
-     1 Settings                                                11 Run folder
-     2 Scenes        chance -> scenes                          12 Figures
-     3 Physics       scenes -> poses                           13 Stages: train, probe, report
-     4 Rasterizer    poses -> video                            14 Command line
-     5 Probes        rules -> test videos -> scores
-     6 Model         video -> surprise, or more video
-     7 Learning      video -> weights
-     8 Predictions   imagined video -> a theory
-     9 Statistics    scores and theories -> the answer
-    10 The whole experiment
+    Part I: the paper                       Part II: is it true?     Appendix: you may skip it
+    1 Scenes      chance -> scenes          8 Familiarity            12 Checks
+    2 Physics     scenes -> poses           9 Predictions            13 Residual networks, Muon
+    3 Rasterizer  poses -> video           10 Learning to see        14 Run folder
+    4 Probes      rules -> test videos     11 Verdicts               15 Train, probe, report
+    5 Model       video -> surprise                                  16 Figures
+    6 Learning    video -> weights                                   17 Command line
+    7 Regression  surprise -> slopes
 
 Glossary
     scene       the numbers that describe two blocks and a camera, before anything moves
@@ -37,17 +34,22 @@ Glossary
     observer    any function from videos to surprise per frame
     predictor   any function from the first frames of videos to the whole videos
     epoch       a fixed number of training clips; here it need not be a pass over all of them
-    snapshot    the weights after an epoch; epoch 0 is the untrained network
+    snapshot    the weights after an epoch; epoch 0 is a network that has seen nothing move
     delta KL    the paper's score: surprise at violated minus surprise at expected
     accuracy    the share of probes where violated surprises more than expected;
                 control accuracy is the share where it surprises more than the control
-    theory      the pattern of falls that a baby of one age would predict
+    problem     a kind of scene about which we ask a predictor: will the block fall?
+    theory      a pattern of answers to the problems; those that babies hold are the stages
 
-Shapes are written (n, T, 3): n scenes or clips, T = 20 frames. Names that start with an underscore
-are private.
+Each of contact, type, overlap and shape names three things. "Shape" is the rule that weight
+matters, the problem that only this rule gets right, and the theory of a baby who has just got it.
+
+Array shapes are written (n, T, 3): n scenes or clips, T = 20 frames. Names that start with an
+underscore are private.
 """
 
 import argparse
+import base64
 import csv
 import io
 import itertools
@@ -58,20 +60,21 @@ import os
 import re
 import sys
 import textwrap
+import threading
 import time
 import traceback
 import zipfile
 import zlib
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import ExitStack, contextmanager
-from dataclasses import Field, asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import IO, Any, NamedTuple
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -83,11 +86,11 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-__version__ = "1.1.0"
+__version__ = "1.2.0"
 Array = np.ndarray
 Results = dict[str, Any]
 
-# ==== 1. Settings =================================================================================
+# ==== Settings ====================================================================================
 # One Config is one experiment, on any hardware. Each field is also a command-line flag. Skim them:
 # the sections that use them explain them.
 
@@ -110,7 +113,7 @@ class Config:
 
     # The data
     train_size: int = _setting(1024, (1, 5 * 10**6), "clips in one epoch")
-    pool: int = _setting(32768, (1, 5 * 10**6), "distinct clips, which the epochs take in turn")
+    pool: int = _setting(32768, (1, 5 * 10**6), "distinct clips; raised to an epoch's, if fewer")
     val_size: int = _setting(256, (1, 10**5), "held-out clips")
     stacks: float = _setting(0.8, (0, 1), "share of clips that start with the block on top")
     probes: int = _setting(128, (1, 2048), "test scenes per rule")
@@ -123,33 +126,33 @@ class Config:
     pixel_stride: int = _setting(32, [1, 2, 4, 8, 16, 32, 64], "the loss scores 1 pixel in N")
 
     # The descent
-    optimizer: str = _setting("muon", ["muon", "adam"], "the kind of gradient step")
+    optimizer: str = _setting("muon", ["muon", "adam", "sgd"], "the kind of gradient step")
     schedule: str = _setting("ramp", ["ramp", "steps"], "lr up then down, or / 10 every 50 epochs")
     lr: float = _setting(4e-3, (1e-9, 1e3), "highest learning rate")
     batch_size: int = _setting(16, (1, 4096), "clips in one gradient step")
     recipe: str = _setting("plain", ["plain", "centred"], "centred frames and a quicker Adam")
+    stills: int = _setting(0, (0, 5000), "epochs of still pictures, before anything moves")
 
     def __post_init__(self) -> None:
+        """Refuse a senseless setting by name. NumPy's numbers are welcome, and become Python's."""
         for setting in fields(self):
-            value = _checked_setting(setting, getattr(self, setting.name))
-            object.__setattr__(self, setting.name, value)  # the way to write to a frozen dataclass
+            name, value = setting.name, getattr(self, setting.name)
+            allowed = setting.metadata["allowed"]
+            if name == "seeds":
+                given = value if np.iterable(value) else [value]
+                value = tuple(
+                    sorted(_checked_value("--seeds", seed, int, allowed) for seed in given)
+                )
+            else:
+                value = _checked_value(_flag(name), value, type(setting.default), allowed)
+            object.__setattr__(self, name, value)  # the way to write to a frozen dataclass
+
+        if not self.seeds or len(set(self.seeds)) < len(self.seeds):
+            raise UserError(f"--seeds needs one or more, without repeats, not {self.seeds}")
         if self.batch_size > self.train_size:
             raise UserError(
                 f"--batch-size {self.batch_size} is more than --train-size {self.train_size}"
             )
-
-
-def _checked_setting(setting: Field, value: Any) -> Any:
-    """The value in plain Python types (NumPy's are welcome), or an error that names the flag."""
-    allowed = setting.metadata["allowed"]
-    if setting.name != "seeds":
-        return _checked_value(setting.name, value, type(setting.default), allowed)
-
-    given = value if np.iterable(value) else [value]
-    seeds = [_checked_value("seeds", seed, int, allowed) for seed in given]
-    if not seeds or len(set(seeds)) < len(seeds):
-        raise UserError(f"--seeds needs one or more, without repeats, not {value}")
-    return tuple(sorted(seeds))
 
 
 def _checked_value(name: str, value: Any, kind: type, allowed: Any) -> Any:
@@ -163,7 +166,7 @@ def _checked_value(name: str, value: Any, kind: type, allowed: Any) -> Any:
         valid = right_kind and lowest <= value <= highest
         wanted = f"{lowest} to {highest} ({kind.__name__})"
     if not valid:
-        raise UserError(f"{_flag(name)} must be {wanted}, not {value!r}")
+        raise UserError(f"{name} must be {wanted}, not {value!r}")
     return kind(value)
 
 
@@ -186,6 +189,16 @@ PRESETS = {
         lr=2e-3,
         recipe="centred",
     ),
+    # The small network learns to see from stills, and then learns physics by plain descent.
+    "sgd": Config(
+        epochs=192,
+        train_size=256,
+        val_size=64,
+        probes=32,
+        optimizer="sgd",
+        lr=1e-4,
+        stills=80,
+    ),
     # The paper's network and sizes too (its appendix A.2).
     "paper": Config(
         seeds=(0,),
@@ -203,10 +216,54 @@ PRESETS = {
     ),
 }
 
-# ==== 2. Scenes (the paper's A.1) =================================================================
+# ==== The whole experiment ========================================================================
+
+
+def experiment(
+    config: Config = PRESETS["quick"], device: str | None = None, clips: "Clips | None" = None
+) -> Results:
+    """The study, in memory: print(summarise(experiment())) takes a few minutes.
+
+    To bring your own model or optimiser, copy this function after `from dev_sgd import *`, and edit
+    it. To bring your own world, pass its clips. The command line gives the same numbers.
+    """
+    # A world to learn from (sections 1 to 3), the paper's test (4), and ours (9).
+    if clips is None:
+        clips = film(training_scenes(config))
+    stimuli = make_stimuli(config.probes)
+    questions = make_questions()
+
+    surprise, predictions = [], []
+    with cpu_settings(config):
+        for seed in config.seeds:
+            model = make_model(config, seed, device)  # section 5
+            optimizer = make_optimizer(model, config)
+            learn_to_see(model, clips, config, seed)  # only if the config has stills (10)
+
+            # Test the newborn, and then test again after each epoch of watching blocks (6).
+            scores, answers = [], []
+            for epoch in range(config.epochs + 1):
+                if epoch > 0:
+                    train_epoch(model, optimizer, clips, config, seed, epoch)
+                scores.append(evaluate(model.surprise, stimuli))
+                answers.append(ask(model.predict, questions))
+
+            surprise.append(scores)
+            predictions.append(answers)
+
+        # What would an observer with no physics have scored (8)?
+        familiar = evaluate(familiarity(clips), stimuli)
+
+    # Fit the paper's lines (7), and look for the stages (11).
+    return analyse(surprise, predictions, familiar, config)
+
+
+# Part I: the paper ################################################################################
+
+# ==== 1. Scenes (the paper's A.1) =================================================================
 # A scene is one row of random numbers, each uniform in its range, so narrowing a few ranges picks
-# out a situation. Lengths are in units of about a metre. A choice between two things is a number
-# from -1 to 1, of which only the sign counts; here `l_shaped`, `side` and `facing` are positive.
+# out a situation. Lengths are in units of about a metre. A choice between two things is a number:
+# above 0 is yes, and the rest is no. In this sketch `l_shaped`, `side` and `facing` are yes.
 #
 #                    column
 #                     +--+ ^         `side`: the block is over the right edge, not the left.
@@ -288,23 +345,12 @@ def _everyday_scenes(n: int, stacks: float, stream: int) -> Array:
     return np.random.default_rng(stream).permutation(np.concatenate(parts))
 
 
-def _checked_range(name: str, limits: Any) -> tuple[float, float]:
-    if name not in RANGES:
-        raise UserError(f"scenes have no {name!r}; they have {list(RANGES)}")
-    try:
-        lowest, highest = np.broadcast_to(np.array(limits, dtype=float), 2)
-    except (TypeError, ValueError):
-        lowest = highest = math.nan
-    if not -math.inf < lowest <= highest < math.inf:
-        raise UserError(f"{name!r} must be a number or (lowest, highest), not {limits!r}")
-
-    sizes = ("lower_width", "lower_height", "square", "base", "foot", "column", "height", "zoom")
-    if name in sizes and (lowest < 0 or highest == 0):
-        raise UserError(f"{name!r} is a size, and must be above 0, not {limits!r}")
-    return lowest, highest
+def _sign(choice: Array) -> Array:
+    """1 for yes, and -1 for no."""
+    return np.where(choice > 0, 1, -1)
 
 
-# ==== 3. Physics ==================================================================================
+# ==== 2. Physics ==================================================================================
 # The upper block is a rigid body of mass 1. Each small time step adds gravity to its velocity,
 # finds where it touches something, gives it an impulse (a sudden kick) there just hard enough to
 # stop it sinking in, and moves it. Resting, tipping and sliding all follow.
@@ -312,7 +358,7 @@ def _checked_range(name: str, limits: Any) -> tuple[float, float]:
 # A point or vector (x, y) is the complex number x + iy, because that makes turning easy:
 #     a * exp(1j * angle)   is a turned anticlockwise by the angle, so 1j * a is a quarter turn;
 #     a * u.conj()          is a as seen from a unit vector u: .real along u, and .imag across it.
-# Every array here has shape (n,), an entry for each scene: all of them are simulated at once.
+# All n scenes are simulated at once, so an array has shape (n,) unless a comment says otherwise.
 
 FRAMES = 20
 RELEASE = 4  # the block is held in frames 0 to 3, so that an observer can take the scene in
@@ -376,9 +422,13 @@ class _Body:
         return _Line(direction, lever, mass=1 / (1 + lever**2 / self.inertia))
 
 
-def simulate(scenes: Array) -> Array:
-    """Let go of the upper block. Returns poses (n, T, 3): centre of mass x and y, and angle."""
-    body = _upper_block(scenes)
+def simulate(scenes: Array, ballast: bool = False) -> Array:
+    """Let go of the upper block. Returns poses (n, T, 3): centre of mass x and y, and angle.
+
+    With `ballast`, a hidden weight puts every block's centre of mass over the middle of its base.
+    That is a make-believe world, in which overlap is the whole truth.
+    """
+    body = _upper_block(scenes, ballast)
     obstacles = _fixed_boxes(scenes)
     dt = FRAME_TIME / SUBSTEPS
 
@@ -464,14 +514,14 @@ def _find_contacts(body: _Body, obstacles: list[_Box]) -> list[_Contact]:
 def _contacts_between(a: _Box, b: _Box) -> list[_Contact]:
     """The two points (*) where box a may touch box b: the ends of the stretch their sides share.
 
-    normal, height    +---------+
-         ^            |    a    |       Testing corners instead would let flush blocks
-         |         +--*----*----+       of equal width slip through each other.
-    <----+         |   b   |
-    place          +-------+
-
-    We turn the page until the normal points up, and give each point a height and a place. The
-    pair is kept as height + i * place; times `normal`, that is the point in the world again.
+                 height (along the normal)      Testing corners instead would let flush blocks
+                    ^                           of equal width slip through each other.
+       +---------+  |
+       |    a    |  |                           We turn the page until the normal points up, and
+    +--*------*--+  |                           give each point a height and a place. Places run
+    |    b    |     |                           to the left, since a quarter turn is anticlockwise.
+    +---------+     |                           So (height + i * place) * normal is the point in
+     place <--------+                           the world again.
     """
     normal = _separating_axis(a, b)
     side_a = _facing_side(a, -normal, up=normal)
@@ -508,15 +558,15 @@ def _reach(box: _Box, direction: Array) -> Array:
 
 
 class _Side(NamedTuple):
-    """One side of a box, measured as heights along a normal and places across it."""
+    """One side of a box, as a straight line in the heights and places of the sketch above."""
 
     first: Array  # the places where it starts and ends
     last: Array
-    middle: Array  # its midpoint: height + i * place
+    height: Array  # halfway between them
     slope: Array  # height per place
 
     def height_at(self, place: Array) -> Array:
-        return self.middle.real + (place - self.middle.imag) * self.slope
+        return self.height + (place - (self.first + self.last) / 2) * self.slope
 
 
 def _facing_side(box: _Box, direction: Array, up: Array) -> _Side:
@@ -531,8 +581,9 @@ def _facing_side(box: _Box, direction: Array, up: Array) -> _Side:
     # Times up.conj(), a point's .real is along `up` (its height), and .imag across it (its place).
     middle = (box.centre + outward * depth) * up.conj()
     to_end = 1j * outward * half_length * up.conj()
+    height, place = middle.real, middle.imag
     spread = abs(to_end.imag)
-    return _Side(middle.imag - spread, middle.imag + spread, middle, to_end.real / to_end.imag)
+    return _Side(place - spread, place + spread, height, slope=to_end.real / to_end.imag)
 
 
 def _dot(a: Array, b: Array) -> Array:
@@ -550,21 +601,24 @@ def _fixed_boxes(scenes: Array) -> list[_Box]:
     return [_upright_box(-0.5j * vast, vast, vast), _upright_box(0.5j * height, width, height)]
 
 
-def _upper_block(scenes: Array) -> _Body:
-    """The block as the sketch in section 2 has it, at rest."""
-    base = scenes["base"]
+def _upper_block(scenes: Array, ballast: bool) -> _Body:
+    """The block as the sketch in section 1 has it, at rest."""
+    base, foot = scenes["base"], scenes["foot"]
+    column, height = scenes["column"], scenes["height"]
 
     # The foot and the column overlap, which leaves no seam to catch on. So the corner that they
     # share enters the sums as a third box, of negative mass. These arrays are (3 boxes, n).
-    widths = np.stack([base, scenes["column"], scenes["column"]])
-    heights = np.stack([scenes["foot"], scenes["height"], scenes["foot"]])
+    widths = np.stack([base, column, np.minimum(base, column)])
+    heights = np.stack([foot, height, np.minimum(foot, height)])
     areas = widths * heights * np.array([[1], [1], [-1]])
     masses = areas / areas.sum(axis=0)
 
     # Each box is flush with the column's end of the base. Measure from the middle of the base.
-    column_end = np.copysign(1, scenes["side"] * scenes["facing"])  # 1 is right, -1 is left
+    column_end = _sign(scenes["side"]) * _sign(scenes["facing"])  # 1 is right, -1 is left
     centres = column_end * (base - widths) / 2 + 0.5j * heights
     centre_of_mass = (masses * centres).sum(axis=0)
+    if ballast:
+        centre_of_mass.real = 0
     centres = centres - centre_of_mass
 
     # A box's inertia about its own centre, plus its distance squared (the parallel axis theorem).
@@ -575,7 +629,7 @@ def _upper_block(scenes: Array) -> _Body:
     # out. That never passes the lower block's middle, so a wide base may get less than it asked.
     edge = scenes["lower_width"] / 2
     distance = np.maximum(0, edge + scenes["gap"] + base * (0.5 - scenes["supported"]))
-    x = np.copysign(distance, scenes["side"])
+    x = distance * _sign(scenes["side"])
     y = scenes["lower_height"] + scenes["lift"]
 
     return _Body(
@@ -588,10 +642,15 @@ def _upper_block(scenes: Array) -> _Body:
     )
 
 
-# ==== 4. Rasterizer ===============================================================================
+# ==== 3. Rasterizer ===============================================================================
 # As video, 100,000 clips fill 25 GB; as poses, 24 MB. So we keep poses, on the training device, and
 # draw each batch when it is needed. Everything in the picture is a box.
+#
+# Video comes in two forms, and every public function takes either, as an array or a tensor:
+#     floats from 0 to 1, (n, T, 3, 64, 64), which `draw` makes and networks work on;
+#     uint8 from 0 to 255, (n, T, 64, 64, 3), which image tools expect.
 
+Video = Array | Tensor
 PIXELS = 64
 VIEW = 4.0  # units across the picture
 AIM = 0.8 + 1.4j  # the camera looks to the side where the block may fall, to keep it in view
@@ -608,17 +667,22 @@ class Clips(NamedTuple):
     boxes: Tensor  # (n, 4, 4) floor, lower block, foot, column: x, y, half width, half height
     colours: Tensor  # (n, 2, 3) lower and upper block: red, green, blue
 
-    def pick(self, index: slice | Tensor) -> "Clips":
-        """Some of the clips."""
-        return Clips(*(part[index] for part in self))
+    def pick(self, index: int | slice | Tensor) -> "Clips":
+        """Some of the clips. One alone still has the first axis, of length 1."""
+        return Clips(*(part[index].reshape(-1, *part.shape[1:]) for part in self))
+
+    def to(self, device: str | torch.device) -> "Clips":
+        return Clips(*(part.to(device) for part in self))
 
 
-def film(scenes: Array, device: str | torch.device = "cpu") -> Clips:
+def film(scenes: Array, device: str | torch.device = "cpu", ballast: bool = False) -> Clips:
     """Simulate the scenes and look at them through their cameras."""
     if len(scenes) > _SCENES_AT_ONCE:
-        return _joined([film(part, device) for part in _in_parts(scenes, _SCENES_AT_ONCE)])
+        starts = range(0, len(scenes), _SCENES_AT_ONCE)
+        parts = [film(scenes[i : i + _SCENES_AT_ONCE], device, ballast) for i in starts]
+        return Clips(*(torch.cat(tensors) for tensors in zip(*parts)))
 
-    aim_x = np.copysign(AIM.real, scenes["side"]) + scenes["pan_x"]
+    aim_x = AIM.real * _sign(scenes["side"]) + scenes["pan_x"]
     aim = aim_x + 1j * (AIM.imag + scenes["pan_y"])
     scale = scenes["zoom"] * PIXELS / VIEW  # pixels per unit
     roll = scenes["roll"]
@@ -631,11 +695,11 @@ def film(scenes: Array, device: str | torch.device = "cpu") -> Clips:
         angle = poses[..., 2] + roll[:, None]
         return np.stack([position.real, position.imag, angle], axis=-1)
 
-    poses = to_camera(simulate(scenes))
+    poses = to_camera(simulate(scenes, ballast))
     room = to_camera(np.zeros((len(scenes), 1, 3)))  # a body at rest at the origin
 
     boxes = []
-    for box in _fixed_boxes(scenes) + _upper_block(scenes).boxes:
+    for box in _fixed_boxes(scenes) + _upper_block(scenes, ballast).boxes:
         row = [box.centre.real, box.centre.imag, box.half_width, box.half_height]
         boxes.append(np.stack(row, axis=1) * scale[:, None])
 
@@ -644,66 +708,35 @@ def film(scenes: Array, device: str | torch.device = "cpu") -> Clips:
     hsv[:, 1, 0] = (scenes["hue"] + scenes["hue_step"]) % 1
     colours = matplotlib.colors.hsv_to_rgb(hsv)
 
-    parts = (room, poses, np.stack(boxes, axis=1), colours)
-    return Clips(*(torch.tensor(part, dtype=torch.float32, device=device) for part in parts))
-
-
-class _Reel(NamedTuple):
-    """Videos without their repeats. Two frames in three repeat the last, so this saves much work.
-
-    To apply f to every frame of the videos, compute f(reel.frames)[reel.shown].
-    """
-
-    frames: Tensor  # (N, ...) those that differ from the one before
-    shown: Tensor  # (n, T) which of them each video shows at each time
+    arrays = (room, poses, np.stack(boxes, axis=1), colours)
+    return Clips(*(torch.tensor(array, dtype=torch.float32, device=device) for array in arrays))
 
 
 def draw(clips: Clips) -> Tensor:
     """The videos, (n, T, 3, 64, 64) in 0 to 1."""
-    n = len(clips.poses)
-    reel = _draw_reel(Clips(*(part.expand(n, -1, -1) for part in clips)))  # one row can serve all
-    return reel.frames[reel.shown]
+    floor, lower, upper = _layers(clips)
+    lower_colour, upper_colour = clips.colours.reshape(-1, 2, 1, 3, 1, 1).unbind(dim=1)
+
+    # Paint from back to front. lerp blends each layer into the last, by the share that it covers.
+    room = WALL + floor * (FLOOR - WALL)
+    room = torch.lerp(room, lower_colour, lower)
+    return torch.lerp(room, upper_colour, upper)
 
 
-def _draw_reel(clips: Clips) -> _Reel:
-    """Paint from back to front. Each layer blends into the last by the share that it covers."""
-    # The wall, the floor and the lower block are painted once for a whole clip.
-    floor, lower = _room_coverage(clips)
-    lower_colour, upper_colour = clips.colours.reshape(-1, 2, 3, 1, 1).unbind(dim=1)
-    rooms = WALL + floor * (FLOOR - WALL)
-    rooms = torch.lerp(rooms, lower_colour, lower)  # (n, 3, 64, 64)
-
-    # A frame is settled by its clip's number and the block's pose. `_reel` drops the repeats from
-    # any sequence, so we can find the new frames before drawing them.
-    n, length, _ = clips.poses.shape
-    clip_numbers = torch.arange(n, device=rooms.device).reshape(n, 1, 1).expand(n, length, 1)
-    rows, shown = _reel(torch.cat([clip_numbers, clips.poses], dim=2))
-    clip = rows[:, 0].long()  # rows is (N, 4): the clip's number, x, y and angle
-    pose = rows[:, 1:]
-
-    block = _block_coverage(pose, clips.boxes[clip])
-    frames = rooms.index_select(0, clip).lerp_(upper_colour[clip], block)
-    return _Reel(frames, shown)
+def _layers(clips: Clips) -> tuple[Tensor, Tensor, Tensor]:
+    """The share of each pixel under the floor, the lower block, and (in each frame) the upper."""
+    floor, lower, foot, column = clips.boxes.unbind(dim=1)
+    upper = torch.maximum(_coverage(clips.poses, foot), _coverage(clips.poses, column))
+    return _coverage(clips.room, floor), _coverage(clips.room, lower), upper
 
 
-def _room_coverage(clips: Clips) -> tuple[Tensor, Tensor]:
-    """The share of each pixel under the floor, and under the lower block."""
-    pose = clips.room[:, 0]
-    return _coverage(pose, clips.boxes[:, 0]), _coverage(pose, clips.boxes[:, 1])
-
-
-def _block_coverage(pose: Tensor, boxes: Tensor) -> Tensor:
-    """The share of each pixel under the upper block: its foot or its column."""
-    return torch.maximum(_coverage(pose, boxes[:, 2]), _coverage(pose, boxes[:, 3]))
-
-
-def _coverage(pose: Tensor, box: Tensor) -> Tensor:
-    """The share of each pixel, (N, 1, 64, 64), inside a box (N, 4) of a body at a pose (N, 3)."""
-    x, y, angle = pose.reshape(-1, 3, 1, 1, 1).unbind(dim=1)
-    box_x, box_y, half_width, half_height = box.reshape(-1, 4, 1, 1, 1).unbind(dim=1)
+def _coverage(poses: Tensor, box: Tensor) -> Tensor:
+    """The share of each pixel, (n, T, 1, 64, 64), in a box (n, 4) of a body at poses (n, T, 3)."""
+    x, y, angle = poses[..., None, None, None].unbind(dim=2)
+    box_x, box_y, half_width, half_height = box.reshape(-1, 4, 1, 1, 1, 1).unbind(dim=1)
 
     # Where each pixel lies from the body: a row of offsets, and a column (rows count downwards).
-    grid = torch.arange(PIXELS, device=pose.device) - (PIXELS - 1) / 2
+    grid = torch.arange(PIXELS, device=poses.device) - (PIXELS - 1) / 2
     right = grid[None, :] - x
     up = -grid[:, None] - y
 
@@ -711,86 +744,14 @@ def _coverage(pose: Tensor, box: Tensor) -> Tensor:
     along_width = (right * angle.cos() - box_x) + up * angle.sin()
     along_height = (up * angle.cos() - box_y) - right * angle.sin()
 
-    # Anti-aliasing: the share fades from 1 to 0 over the one pixel at each edge.
-    within_width = (half_width + 0.5 - along_width.abs()).clamp(0, 1)
-    within_height = (half_height + 0.5 - along_height.abs()).clamp(0, 1)
+    # Anti-aliasing: the share fades from 1 to 0 over the one pixel at each edge. A method that ends
+    # in an underscore works in place, which saves time.
+    within_width = (half_width + 0.5 - along_width.abs_()).clamp_(0, 1)
+    within_height = (half_height + 0.5 - along_height.abs_()).clamp_(0, 1)
     return within_width * within_height
 
 
-def _reel(videos: Tensor) -> _Reel:
-    """Take the repeats out of videos, or out of any sequences (n, T, ...)."""
-    frames = videos.flatten(0, 1)
-    is_new = torch.ones(len(frames), dtype=torch.bool, device=frames.device)
-    if frames.device.type == "cpu":  # a GPU keeps them all: it would have to stop and count them
-        rows = frames.detach().flatten(1).numpy()
-        is_new[1:] = torch.from_numpy((rows[1:] != rows[:-1]).any(axis=1))
-        frames = frames.index_select(0, is_new.nonzero()[:, 0])
-
-    latest_new = is_new.cumsum(dim=0) - 1
-    return _Reel(frames, latest_new.reshape(videos.shape[:2]))
-
-
-def _in_parts(items: Any, size: int) -> list[Any]:
-    """An array, or Clips, cut into parts of at most that size."""
-    if isinstance(items, Clips):
-        return [items.pick(slice(i, i + size)) for i in range(0, len(items.poses), size)]
-    return [items[i : i + size] for i in range(0, len(items), size)]
-
-
-def _joined(parts: list[Clips]) -> Clips:
-    return Clips(*(torch.cat(tensors) for tensors in zip(*parts)))
-
-
-# Video comes in two forms, and every public function takes either, as an array or a tensor:
-#     floats from 0 to 1, (n, T, 3, 64, 64), which `draw` makes and networks work on;
-#     uint8 from 0 to 255, (n, T, 64, 64, 3), which image tools expect.
-
-Video = Array | Tensor
-
-
-def _as_floats(video: Video, any_leading_axes: bool = False) -> Tensor:
-    video = _checked_video(video, any_leading_axes)
-    if video.dtype == torch.uint8:
-        return video.movedim(-1, -3) / 255
-    return video
-
-
-def _as_uint8(video: Video) -> Array:
-    video = _checked_video(video)
-    if video.dtype != torch.uint8:
-        video = _quantised(video.detach())
-    return video.cpu().numpy()
-
-
-def _quantised(frames: Tensor) -> Tensor:
-    """Floats as uint8, with the channels moved to the end."""
-    levels = (frames.clamp(0, 1) * 255).round().byte()
-    return levels.movedim(-3, -1).contiguous()
-
-
-def _checked_video(video: Any, any_leading_axes: bool = False) -> Tensor:
-    """The video as a tensor, in the form that it came in, or an error if it is in neither."""
-    wanted = "video must be uint8 (n, T, 64, 64, 3), or floats from 0 to 1 (n, T, 3, 64, 64)"
-    if isinstance(video, np.ndarray) and video.dtype.kind in "buif":
-        video = torch.from_numpy(np.require(video, requirements=["C", "WRITEABLE"]))
-    if not isinstance(video, Tensor):
-        raise UserError(f"{wanted}; got {type(video).__name__}")
-
-    is_uint8 = video.dtype == torch.uint8 and video.shape[-3:] == (PIXELS, PIXELS, 3)
-    is_floats = video.is_floating_point() and video.shape[-3:] == (3, PIXELS, PIXELS)
-    enough_axes = video.ndim == 5 or (any_leading_axes and video.ndim > 3)
-    if not (is_uint8 or is_floats) or not enough_axes or video.numel() == 0:
-        raise UserError(f"{wanted}; got {video.dtype} {tuple(video.shape)}")
-    if is_uint8:
-        return video
-
-    lowest, highest = video.detach().aminmax()
-    if not -0.5 <= lowest <= highest <= 1.5:  # noise may overshoot a little; another scale may not
-        raise UserError(f"{wanted}; got floats from {lowest:g} to {highest:g}")
-    return video.float()
-
-
-# ==== 5. Probes (the paper's 2.1 and 2.3) =========================================================
+# ==== 4. Probes (the paper's 2.1 and 2.3) =========================================================
 # Each rule has a scene in which the block must fall, though every earlier rule would let it stay.
 #       contact          type           overlap          shape
 #                                                                [#]
@@ -807,7 +768,7 @@ class Rule(NamedTuple):
     months: float  # the age at which babies have it
     test: Ranges  # scenes in which the block falls
     control: Ranges  # changes to `test` that make it stay
-    situation: Callable[[Array], Array] | None = None  # see `_exposure`, in the appendix
+    situation: Callable[[Array], Array] | None = None  # the training scenes that teach it
 
 
 ON_TOP: Ranges = {"supported": (1.0, 1.2), "gap": (0, 0), "lift": (0, 0)}
@@ -846,37 +807,20 @@ Observer = Callable[[Array], Any]
 
 def make_stimuli(probes: int = 128) -> Stimuli:
     """The test videos by "{rule}_{kind}", each uint8 (probes, T, 64, 64, 3)."""
-    return dict(_each_stimulus(probes))
-
-
-def _each_stimulus(probes: int) -> Iterator[tuple[str, Array]]:
-    """The same, one kind of video at a time, for a caller who is short of memory."""
-    if probes < 1:
-        raise UserError(f"a rule needs 1 or more probes, not {probes}")
-
-    # The simulator is quickest with all the scenes at once.
-    scenes = np.concatenate([_probe_scenes(name, probes) for name in RULES])
-    filmed = _in_parts(film(scenes), probes)  # tests, controls, tests, controls, ...
-
-    for name, expected, control in zip(RULES, filmed[0::2], filmed[1::2]):
+    stimuli = {}
+    for name, rule in RULES.items():
+        seed = [_PROBES, *name.encode()]  # by name, so that a new rule leaves the old probes alone
+        expected = film(sample_scenes(probes, seed, rule.test))
+        control = film(sample_scenes(probes, seed, rule.test | rule.control))
         _check_rule(name, expected, control)
 
         # The violation is the one video that is not simulated: the first pose, over and over.
         violated = expected._replace(poses=expected.poses[:, [0] * FRAMES])
 
         for kind, clips in zip(KINDS, (expected, violated, control)):
-            reels = map(_draw_reel, _in_parts(clips, 16))
-            videos = [_quantised(reel.frames).numpy()[reel.shown] for reel in reels]
-            yield f"{name}_{kind}", np.concatenate(videos)
-
-
-def _probe_scenes(name: str, probes: int) -> Array:
-    """One rule's test scenes, followed by their controls."""
-    rule = RULES[name]
-    seed = [_PROBES, *name.encode()]  # by name, so that a new rule leaves the old probes alone
-    tests = sample_scenes(probes, seed, rule.test)
-    controls = sample_scenes(probes, seed, rule.test | rule.control)
-    return np.concatenate([tests, controls])
+            videos = [_as_uint8(draw(clips.pick(probe))) for probe in range(probes)]
+            stimuli[f"{name}_{kind}"] = np.concatenate(videos)
+    return stimuli
 
 
 def evaluate(observer: Observer, stimuli: Stimuli | None = None) -> Results:
@@ -890,9 +834,8 @@ def evaluate(observer: Observer, stimuli: Stimuli | None = None) -> Results:
     for name in RULES:
         totals = []
         for kind in KINDS:
-            if f"{name}_{kind}" not in stimuli:
-                raise UserError(f"the stimuli lack {name}_{kind}: make them after adding a rule")
-            per_frame = _watch(observer, stimuli[f"{name}_{kind}"])
+            videos = _checked_stimulus(stimuli, f"{name}_{kind}")
+            per_frame = _checked_surprise(observer, videos)
             totals.append(per_frame[:, RELEASE:].sum(axis=1))
 
         surprise = np.stack(totals, axis=1)
@@ -912,87 +855,7 @@ def _scores(surprise: Array) -> dict[str, Array]:
     }
 
 
-def familiarity(clips: Clips) -> Observer:
-    """An observer that knows no physics: a frame surprises it if few like it were in the clips.
-
-    It scores each frame alone, so it cannot know what follows what. But a block that hangs in
-    mid-air is a rare picture, and the control is a common one. Whatever this observer passes, a
-    network can pass without understanding anything.
-    """
-
-    def sketch(frames: Tensor) -> Tensor:
-        """Where frames have colour, of whatever hue, on a 16 x 16 grid: (N, 256)."""
-        frames = _as_floats(frames, any_leading_axes=True)
-        red, green, blue = frames.unbind(dim=1)
-        colourfulness = red.maximum(green).maximum(blue) - red.minimum(green).minimum(blue)
-        return F.avg_pool2d(colourfulness, 4).flatten(1).cpu()
-
-    # A sample is plenty: one frame in four, of 2,048 clips.
-    sample = clips._replace(poses=clips.poses[:, 1::4]).pick(slice(2048))
-    sketches = [sketch(draw(part).flatten(0, 1)) for part in _in_parts(sample, 16)]
-    memory = torch.cat(sketches)
-    neighbours = min(25, len(memory))
-
-    def observer(videos: Video) -> Tensor:
-        """The squared distance from each frame to its 25th nearest in memory."""
-        surprise = []
-        for part in _checked_video(videos).cpu().split(16):
-            reel = _reel(part)
-            distances = torch.cdist(sketch(reel.frames), memory)
-            nearest = distances.topk(neighbours, largest=False).values
-            surprise.append(nearest[reel.shown, -1] ** 2)
-        return torch.cat(surprise)
-
-    return observer
-
-
-def _watch(observer: Observer, videos: Video) -> Array:
-    """An observer's surprise (n, T), checked. It gets a copy of the videos, which it may spoil."""
-    videos = _as_uint8(videos)
-    answer = observer(videos.copy())
-    if isinstance(answer, Tensor):
-        answer = answer.detach().cpu().double()  # in this order: some GPUs have no float64
-    surprise = np.asarray(answer, dtype=float)
-
-    wanted = f"an observer must return finite numbers in shape {videos.shape[:2]}"
-    if surprise.shape != videos.shape[:2]:
-        raise UserError(f"{wanted}; got shape {surprise.shape}")
-    if not np.isfinite(surprise).all():
-        raise UserError(f"{wanted}; got NaN or infinity")
-    return surprise
-
-
-def _really_falls(clips: Clips) -> Tensor:
-    """Does the simulator's block end more than two pixels lower than it began? (n,)"""
-    height = clips.poses[:, :, 1]
-    return height[:, -1] < height[:, 0] - 2
-
-
-def _check_rule(name: str, expected: Clips, control: Clips) -> None:
-    """Refuse a rule whose videos do not show what they claim to: the observer would be blamed."""
-    months = RULES[name].months
-    if not isinstance(months, numbers.Real) or not math.isfinite(months):
-        raise UserError(f"rule {name!r}: its age must be a number of months, not {months!r}")
-    if re.search(r"[/\\]", name):
-        raise UserError(f"rule {name!r}: its name goes into file names, and can have no slash")
-
-    wobble = (control.poses - control.poses[:, :1]).abs().amax(dim=(1, 2))
-    faults = {}
-    for kind, clips in (("test", expected), ("control", control)):
-        solid = torch.maximum(*_room_coverage(clips))
-        block = _block_coverage(clips.poses[:, 0], clips.boxes)
-        buried = (block + solid - 1).clamp(min=0).flatten(1).sum(dim=1)
-        faults[f"starts inside something in its {kind} scenes"] = buried > 2  # pixels
-        faults[f"starts out of sight in its {kind} scenes"] = block.flatten(1).sum(dim=1) < 2
-    faults["does not fall in its test scenes"] = ~_really_falls(expected)
-    faults["does not stay in its control scenes"] = wobble > 0.1  # pixels or radians
-
-    for fault, found in faults.items():
-        if found.any():
-            raise UserError(f"rule {name!r}: the block {fault} ({found.sum()} of {len(found)})")
-
-
-# ==== 6. Model (the paper's 2.2 and A.2) ==========================================================
+# ==== 5. Model (the paper's 2.2 and A.2) ==========================================================
 # A recurrent state-space model (RSSM; Hafner et al., 2019) is a variational autoencoder for video.
 # It carries a memory h from frame to frame, in a gated recurrent unit (GRU). From h alone it
 # guesses a code s for the coming frame o; then it looks, and corrects the guess. Each guess is a
@@ -1010,49 +873,20 @@ H_SIZE, S_SIZE, WIDTH = 200, 20, 200  # the memory, the code, and the hidden lay
 MIN_STD = 0.01  # no guess is ever certain, which keeps the KL finite
 
 
-class _Gaussian(NamedTuple):
-    """A guess at s: a mean and a standard deviation for each of its entries."""
-
-    mean: Tensor
-    std: Tensor
-
-
-def _gaussian(output: Tensor) -> _Gaussian:
-    """Read a layer's output, (n, 2 * S_SIZE), as a guess. Softplus makes a number positive."""
-    mean, spread = output.chunk(2, dim=-1)
-    return _Gaussian(mean, F.softplus(spread) + MIN_STD)
-
-
-def _over_time(guesses: list[_Gaussian]) -> _Gaussian:
-    """T guesses of shape (n, S_SIZE) as one of shape (n, T, S_SIZE)."""
-    means, stds = zip(*guesses)
-    return _Gaussian(torch.stack(means, dim=1), torch.stack(stds, dim=1))
-
-
-def kl_divergence(q: tuple[Tensor, Tensor], p: tuple[Tensor, Tensor]) -> Tensor:
-    """KL(q || p) in nats, of two Gaussians given as (mean, std), summed over the last axis.
-
-    It is 0 if they are the same, and large if q lies where p was sure that nothing would.
-    """
-    q_mean, q_std = q
-    p_mean, p_std = p
-    narrowing = torch.log(p_std / q_std)
-    miss = (q_std**2 + (q_mean - p_mean) ** 2) / (2 * p_std**2)
-    return (narrowing + miss - 0.5).sum(dim=-1)
-
-
 class RSSM(nn.Module):
     """The network. `mixed` and `centred` are aids to training, explained where they act."""
 
     def __init__(self, networks: str = "small", mixed: bool = False, centred: bool = False) -> None:
         super().__init__()
-        self.small = Config(networks=networks).networks == "small"  # Config checks the name
+        small = Config(networks=networks).networks == "small"  # Config checks the name
+        self.small = small
         self.mixed = mixed
         self.centred = centred
 
-        self.encoder = _small_encoder() if self.small else _residual_encoder()
-        self.decoder = _small_decoder() if self.small else _residual_decoder()
-        n_features = WIDTH if self.small else _RESIDUAL_FEATURES
+        # The paper's residual encoder and decoder take days to train, and are in the appendix.
+        self.encoder = _small_encoder() if small else _residual_encoder()
+        self.decoder = _small_decoder() if small else _residual_decoder()
+        n_features = WIDTH if small else _RESIDUAL_FEATURES
 
         self.inlet = nn.Sequential(nn.Linear(S_SIZE, WIDTH), nn.SiLU())  # widens s for the GRU
         self.gru = nn.GRUCell(WIDTH, H_SIZE)
@@ -1087,77 +921,118 @@ class RSSM(nn.Module):
         surprise = kl_divergence(_over_time(posteriors), _over_time(priors))
         return torch.stack(beliefs, dim=1), surprise
 
-    def _step(self, h: Tensor, s: Tensor) -> tuple[Tensor, _Gaussian]:
+    def _step(self, h: Tensor, s: Tensor) -> tuple[Tensor, "_Gaussian"]:
         """Move the memory on by a frame, and guess that frame's code from it."""
         h = self.gru(self.inlet(s), h)
         return h, _gaussian(self.prior(h))
 
-    @torch.no_grad()
     def surprise(self, videos: Video) -> Tensor:
         """The network as an observer: the KL at each frame, (n, T)."""
-        _, surprise = self.observe(self._features(_checked_video(videos)))
+        with _measuring(self):
+            parts = _checked_video(videos).split(16)  # a few at a time, to save memory
+            _, surprise = self.observe(torch.cat([self.encode(part) for part in parts]))
         return surprise
 
-    @torch.no_grad()
     def imagine(self, video: Video, watched: int = 2) -> Any:
         """Watch the first frames, then go on by the prior alone ("open loop").
 
         Returns video in the form that it was given, and as long, but of 20 frames at least.
         """
-        given = _checked_video(video)
-        if not isinstance(watched, numbers.Integral) or watched < 1:
-            raise UserError(f"`watched` must be a number of frames, 1 or more, not {watched!r}")
-        beliefs = self._roll_out(given[:, :watched], length=max(given.shape[1], FRAMES))
-        imagined = self._render(beliefs)
-        return _as_uint8(imagined) if given.dtype == torch.uint8 else imagined
+        video = _checked_video(video)
+        _checked_value("`watched`", watched, int, (1, math.inf))
+
+        with _measuring(self):
+            observed, _ = self.observe(self.encode(video[:, :watched]))
+            beliefs = list(observed.unbind(dim=1))
+            h, s = beliefs[-1].split([H_SIZE, S_SIZE], dim=1)
+            while len(beliefs) < max(video.shape[1], FRAMES):
+                h, prior = self._step(h, s)
+                s = prior.mean  # the paper samples here; we take its best guess, and so no noise
+                beliefs.append(torch.cat([h, s], dim=1))
+
+            # Paint one video at a time, which is little enough to stay in a CPU's cache.
+            every_pixel = torch.arange(PIXELS**2, device=h.device)[None]
+            frames = [self.decode(one, every_pixel) for one in torch.stack(beliefs, dim=1)]
+
+        imagined = torch.stack(frames).unflatten(3, (PIXELS, PIXELS)).clamp_(0, 1)
+        return _as_uint8(imagined) if video.dtype == torch.uint8 else imagined
 
     def predict(self, held: Video) -> Any:
         """The network as a predictor: it watches all of these frames, and imagines the rest."""
         return self.imagine(held, watched=_checked_video(held).shape[1])
 
-    def _roll_out(self, seen: Tensor, length: int) -> Tensor:
-        """Beliefs (n, length, 220): first from the frames seen, and then from no frames at all."""
-        observed, _ = self.observe(self._features(seen))
-        beliefs = list(observed.unbind(dim=1))
-        h, s = beliefs[-1].split([H_SIZE, S_SIZE], dim=1)
-        while len(beliefs) < length:
-            h, prior = self._step(h, s)
-            s = prior.mean  # its best guess stands in for the frame
-            beliefs.append(torch.cat([h, s], dim=1))
-        return torch.stack(beliefs, dim=1)
-
-    def _render(self, beliefs: Tensor) -> Tensor:
-        """Beliefs (n, T, 220) as video (n, T, 3, 64, 64)."""
-        every_pixel = torch.arange(PIXELS**2, device=beliefs.device)[None]
-        frames = []
-        for part in beliefs.flatten(0, 1).split(8):  # few enough to stay in a CPU's cache
-            frames.append(self.decode(part, every_pixel.expand(len(part), -1)))
-        return torch.cat(frames).reshape(*beliefs.shape[:2], 3, PIXELS, PIXELS).clamp(0, 1)
-
-    def _features(self, videos: Tensor) -> Tensor:
-        """`encode` for many videos: each new frame once, and a few at a time to save memory."""
-        reel = _reel(videos)
-        features = torch.cat([self.encode(part) for part in reel.frames.split(128)])
-        return features[reel.shown.to(features.device)]
-
     def encode(self, frames: Video) -> Tensor:
         """Frames to features (..., D), whatever axes come before a frame's three."""
-        frames = _as_floats(frames, any_leading_axes=True).to(self.gru.weight_hh.device)
-        return self._encode(frames.flatten(0, -4)).unflatten(0, frames.shape[:-3])
+        given = _checked_video(frames, any_leading_axes=True)
+        flat = given.flatten(0, -4)
 
-    def _encode(self, frames: Tensor) -> Tensor:
+        # Two frames in three repeat the last, so a CPU saves time by encoding only the new ones.
+        # But not if you want gradients for the pixels: each repeat has its own.
+        shown: Any = slice(None)
+        if flat.is_cpu and not flat.requires_grad:
+            flat, shown = flat.unique_consecutive(dim=0, return_inverse=True)
+
+        frames = _as_floats(flat.to(self.gru.weight_hh.device))
         if self.centred:  # the wall becomes 0 and the blocks stand out, which speeds up Adam
             frames = 4 * (frames - WALL)
         with _bfloat16(frames, self.mixed and torch.is_grad_enabled()):
-            return self.encoder(frames).float()
+            features = self.encoder(frames).float()
+        return features[shown].unflatten(0, given.shape[:-3])
 
     def decode(self, beliefs: Tensor, pixels: Tensor) -> Tensor:
         """Beliefs (N, 220) to the colours (N, 3, P) of P pixels each, numbered row by row."""
         with _bfloat16(beliefs, self.mixed and torch.is_grad_enabled()):
             output = self.decoder(beliefs).float()
-        if self.small:
-            return WALL + _paint(output, pixels)
-        return WALL + _look_up(output, torch.arange(len(output), device=output.device), pixels)
+        return WALL + (_paint(output, pixels) if self.small else _colours_at(output, pixels))
+
+
+class _Gaussian(NamedTuple):
+    """A guess at s: a mean and a standard deviation for each of its entries."""
+
+    mean: Tensor
+    std: Tensor
+
+
+def _gaussian(output: Tensor) -> _Gaussian:
+    """Read a layer's output, (n, 2 * S_SIZE), as a guess. Softplus makes a number positive."""
+    mean, spread = output.chunk(2, dim=-1)
+    return _Gaussian(mean, F.softplus(spread) + MIN_STD)
+
+
+def _over_time(guesses: list[_Gaussian]) -> _Gaussian:
+    """T guesses of shape (n, S_SIZE) as one of shape (n, T, S_SIZE)."""
+    means, stds = zip(*guesses)
+    return _Gaussian(torch.stack(means, dim=1), torch.stack(stds, dim=1))
+
+
+def kl_divergence(q: tuple[Tensor, Tensor], p: tuple[Tensor, Tensor]) -> Tensor:
+    """KL(q || p) in nats, of two Gaussians given as (mean, std), summed over the last axis.
+
+    It is 0 if they are the same, and large if q lies where p was sure that nothing would.
+    """
+    q_mean, q_std = q
+    p_mean, p_std = p
+    narrowing = torch.log(p_std / q_std)
+    miss = (q_std**2 + (q_mean - p_mean) ** 2) / (2 * p_std**2)
+    return (narrowing + miss - 0.5).sum(dim=-1)
+
+
+def _colours_at(frames: Tensor, pixels: Tensor) -> Tensor:
+    """The colours (N, 3, P) of whole frames (N, 3, 64, 64) at P pixels each."""
+    return frames.flatten(2).gather(2, pixels[:, None].expand(len(frames), 3, -1))
+
+
+@contextmanager
+def _measuring(model: nn.Module) -> Iterator[None]:
+    """For a while, no gradients, and evaluation mode: a dropout layer that you add stays quiet."""
+    modes = {layer: layer.training for layer in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training
 
 
 def _bfloat16(x: Tensor, enabled: bool) -> torch.autocast:
@@ -1174,13 +1049,6 @@ def _mlp(*sizes: int) -> nn.Sequential:
     for inputs, outputs in itertools.pairwise(sizes):
         layers += [nn.Linear(inputs, outputs), nn.SiLU()]
     return nn.Sequential(*layers[:-1])
-
-
-def _look_up(frames: Tensor, which: Tensor, pixels: Tensor) -> Tensor:
-    """The colours (N, 3, P) at pixels (N, P) of the whole frames numbered in `which` (N,)."""
-    # colours[i, p] is the three channels of frame which[i], at pixel pixels[i, p].
-    colours = frames.flatten(2)[which[:, None], :, pixels]  # (N, P, 3): indexed axes come first
-    return colours.transpose(1, 2)
 
 
 def _small_encoder() -> nn.Sequential:
@@ -1246,63 +1114,7 @@ def _small_decoder() -> nn.Sequential:
     return decoder
 
 
-# An aside, to the end of the section: the paper's encoder and decoder (A.2), which only
-# `--preset paper` uses. Where the paper gives no widths, they are those of Dittadi et al. (2020).
-
-_RESIDUAL_WIDTHS = [64, 128, 128, 256, 256]  # channels at 32, 16, 8, 4 and 2 pixels across
-_RESIDUAL_FEATURES = 512
-
-
-class _Residual(nn.Module):
-    """x + gate * layers(x). The gate starts shut, so that a deep stack starts out shallow."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.layers = nn.Sequential(
-            nn.LeakyReLU(),
-            nn.Conv2d(width, width, kernel_size=3, padding=1),
-            nn.LeakyReLU(),
-            nn.Conv2d(width, width, kernel_size=3, padding=1),
-        )
-        self.gate = nn.Parameter(torch.zeros(()))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.gate * self.layers(x)
-
-
-class _Upsample(nn.Module):
-    """Double a picture's size. CUDA is slow at that unless the channels lie last in memory."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last)
-        return F.interpolate(x, scale_factor=2, mode="bilinear")
-
-
-def _residual_encoder() -> nn.Sequential:
-    layers = [nn.Conv2d(3, 64, kernel_size=5, stride=2, padding=2), nn.LeakyReLU()]
-    layers += [_Residual(64), _Residual(64)]
-    for old, new in itertools.pairwise(_RESIDUAL_WIDTHS):
-        if old != new:
-            layers.append(nn.Conv2d(old, new, kernel_size=1))
-        layers += [nn.AvgPool2d(2), _Residual(new), _Residual(new)]
-    layers += [nn.Flatten(), nn.LeakyReLU(), nn.Linear(256 * 2 * 2, _RESIDUAL_FEATURES)]
-    layers += [nn.LeakyReLU(), nn.LayerNorm(_RESIDUAL_FEATURES)]
-    return nn.Sequential(*layers)
-
-
-def _residual_decoder() -> nn.Sequential:
-    layers = [nn.Linear(H_SIZE + S_SIZE, _RESIDUAL_FEATURES), nn.LeakyReLU()]
-    layers += [nn.Linear(_RESIDUAL_FEATURES, 256 * 2 * 2), nn.Unflatten(1, (256, 2, 2))]
-    for old, new in itertools.pairwise([*reversed(_RESIDUAL_WIDTHS), 64]):
-        layers += [_Residual(old), _Residual(old)]
-        if old != new:
-            layers.append(nn.ConvTranspose2d(old, new, kernel_size=1))
-        layers.append(_Upsample())
-    layers += [nn.LeakyReLU(), nn.ConvTranspose2d(64, 3, kernel_size=5, padding=2)]
-    return nn.Sequential(*layers)
-
-
-# ==== 7. Learning (the paper's Eq. 1) =============================================================
+# ==== 6. Learning (the paper's Eq. 1) =============================================================
 # We would like to maximise the probability of the videos, but that is a sum over every code that
 # could have made them, which nobody can compute. So we let the posterior q propose likely codes:
 #
@@ -1311,7 +1123,7 @@ def _residual_decoder() -> nn.Sequential:
 # Here o is the whole video, s is all its codes (h follows from them), and the ideal posterior is
 # p(s | o), as Bayes' rule would give it. The last term is unknown, but no KL is negative, so the
 # first two are a lower bound on ln p(o): the evidence lower bound (ELBO). One sampled s stands in
-# for the mean. The loss is minus the ELBO, frame by frame:
+# for the mean. The loss, which is the paper's Eq. 1, is minus the ELBO, frame by frame:
 #
 #     sum over t of   -ln p(o_t | h_t, s_t)  +  beta * KL( q(s_t | h_t, o_t) || p(s_t | h_t) ).
 #
@@ -1321,207 +1133,218 @@ def _residual_decoder() -> nn.Sequential:
 # capacity would be a second cause of development, beside the one on trial, which is optimisation.
 
 WARM_UP = 0.2  # share of the "ramp" spent rising; it also spreads early learning over snapshots
-MOMENTUM = 0.95  # under Muon, a step follows the mean gradient of the last 20 or so batches
 MAX_GRADIENT = 1000.0  # norm; tames the rare huge KL of a confident, wrong prior
 
 
-class _Loss(NamedTuple):
-    total: Tensor
-    kl: Tensor  # for the log
+def elbo(
+    model: RSSM, video: Video, config: Config = PRESETS["paper"], rng: torch.Generator | None = None
+) -> Tensor:
+    """Each clip's ELBO in nats, (n,), from one sample of s, and without its constant.
 
-
-def _loss(model: RSSM, reel: _Reel, config: Config, rng: torch.Generator | None) -> _Loss:
-    """Each clip's loss, (n,)."""
-    features = model._encode(reel.frames)[reel.shown]  # (n, T, D)
-    beliefs, kl = model.observe(features, sample=True, rng=rng)
+    It is minus the config's loss, and so by default minus Eq. 1.
+    """
+    device = next(model.parameters()).device
+    video = _as_floats(_checked_video(video).to(device))
+    beliefs, kl = model.observe(model.encode(video), sample=True, rng=rng)
     beliefs = beliefs.flatten(0, 1)  # (N, 220), a row for each of the n * T frames
 
     # Decoding every pixel is slow. The error at one random pixel in each run of `stride`, times
     # the stride, is right on average.
     stride = config.pixel_stride
-    starts = torch.arange(0, PIXELS**2, stride, device=kl.device)
-    offsets = torch.randint(stride, (len(beliefs), len(starts)), generator=rng, device=kl.device)
+    starts = torch.arange(0, PIXELS**2, stride, device=device)
+    offsets = torch.randint(stride, (len(beliefs), len(starts)), generator=rng, device=device)
     pixels = starts + offsets  # (N, P)
 
     decoded = model.decode(beliefs, pixels)  # (N, 3, P)
-    seen = _look_up(reel.frames, reel.shown.flatten(), pixels)
+    seen = _colours_at(video.flatten(0, 1), pixels)
     squared_error = stride * (decoded - seen).square().reshape(len(kl), -1).sum(dim=1)
     reconstruction = squared_error / (2 * config.pixel_variance)
 
     # Below the free nats the charge is flat, so s may carry a little at no cost. Without them, a
     # young network can do best by sending nothing, and be slow to find out what s is good for.
     charged_kl = kl.clamp(min=config.free_nats).sum(dim=1)
-    return _Loss(total=reconstruction + config.beta * charged_kl, kl=kl.sum(dim=1))
+    return -(reconstruction + config.beta * charged_kl)
 
 
-def elbo(model: RSSM, video: Video, config: Config = PRESETS["paper"]) -> Tensor:
-    """Each clip's ELBO in nats, (n,), from one sample of s, and without its constant.
+def train_epoch(
+    model: RSSM,
+    optimizer: torch.optim.Optimizer,
+    clips: Clips,
+    config: Config,
+    seed: int = 0,
+    epoch: int = 1,
+) -> float:
+    """Learn from the clips of one epoch (1, 2, ...), with any optimiser. Returns the mean loss."""
+    _checked_value("the epoch", epoch, int, (1, config.epochs))
+    device = next(model.parameters()).device
+    clips = clips.to(device)
 
-    By default it is Eq. 1 as written. With another config, it is minus that config's loss.
-    """
-    video = _as_floats(video).to(model.gru.weight_hh.device)
-    return -_loss(model, _reel(video), config, rng=None).total
-
-
-def _train_epoch(
-    model: RSSM, adam: torch.optim.Adam, pool: Clips, config: Config, seed: int, epoch: int
-) -> Iterator[Tensor]:
-    """Learn from the clips of one epoch (1, 2, ...), pausing after each gradient step.
-
-    Each pause yields the batch's summed loss and KL, and lets other seeds have a turn.
-    """
     # An epoch has its own random numbers, so a stopped run can go on exactly as it would have.
     # Anything random that you add should draw from `rng` too.
-    device = pool.poses.device
     rng = torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {epoch}".encode()))
 
-    # Take the pool's next clips, shuffled, and start again from its beginning when it runs out.
+    # Take the next clips, shuffled, and start again from the first when they run out.
     already_shown = (epoch - 1) * config.train_size
     order = already_shown + torch.randperm(config.train_size, generator=rng, device=device)
-    batches = (order % len(pool.poses)).split(config.batch_size)
+    batches = (order % len(clips.poses)).split(config.batch_size)
 
+    total = torch.zeros((), device=device)
     for step, batch in enumerate(batches):
-        # A large batch goes through in parts, whose gradients add up to the whole one's.
+        _schedule(optimizer, config, epochs_done=epoch - 1 + (step + 0.5) / len(batches))
         model.zero_grad()
-        sums = torch.zeros(2, device=device)
-        for reel in _reels(model, pool.pick(batch)):
-            loss = _loss(model, reel, config, rng)
-            (loss.total.sum() / len(batch)).backward()
-            sums += torch.stack([loss.total.sum(), loss.kl.sum()]).detach()
+
+        # A batch too large for the memory goes through in parts, whose gradients add up.
+        for part in batch.split(_clips_at_once(config, device)):
+            video = draw(clips.pick(part))
+            loss = -elbo(model, video, config, rng).sum()
+            (loss / len(batch)).backward()
+            total += loss.detach()
 
         nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT)
-        epochs_done = epoch - 1 + (step + 0.5) / len(batches)
-        _descend(adam, _learning_rate(config, epochs_done), model.mixed)
-        yield sums
+        optimizer.step()
+    return total.item() / config.train_size
 
 
-@torch.no_grad()
-def _validate(model: RSSM, held_out: Clips, config: Config) -> Iterator[Tensor]:
-    """Yields the loss of each held-out clip, a few at a time, with the same noise every time."""
-    rng = torch.Generator(held_out.poses.device).manual_seed(0)
-    for reel in _reels(model, held_out):
-        yield _loss(model, reel, config, rng).total
-
-
-def _reels(model: RSSM, clips: Clips) -> Iterator[_Reel]:
-    """Draw the clips a few at a time, as many as the device handles with ease."""
-    if clips.poses.is_cuda:
-        size = 64
-    else:
-        size = 16 if model.small else 4
-    return (_draw_reel(part) for part in _in_parts(clips, size))
-
-
-def _learning_rate(config: Config, epochs_done: float) -> float:
+def _schedule(optimizer: torch.optim.Optimizer, config: Config, epochs_done: float) -> None:
+    """Set the learning rate to a share of the one that the optimiser was made with."""
     if config.schedule == "steps":
-        return config.lr / 10 ** (epochs_done // 50)
+        share = 1 / 10 ** (epochs_done // 50)
+    else:  # the "ramp": straight up from 0, and then straight down to 0
+        done = epochs_done / config.epochs
+        share = min(done / WARM_UP, (1 - done) / (1 - WARM_UP))
 
-    # The "ramp": straight up from 0, and then straight down to 0.
-    done = epochs_done / config.epochs
-    rising = done / WARM_UP
-    falling = (1 - done) / (1 - WARM_UP)
-    return config.lr * min(rising, falling)
+    for group in optimizer.param_groups:
+        highest = group.setdefault("initial_lr", group["lr"])
+        group["lr"] = highest * share
 
 
-def _untrained(config: Config, seed: int, device: torch.device, float32: bool = False) -> RSSM:
-    """A seed's network at epoch 0. It uses bfloat16 only where the hardware has it built in."""
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            fast = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        cpu_has_it = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-        fast = device.type == "cpu" and cpu_has_it()
-
+def make_model(config: Config, seed: int = 0, device: str | None = None) -> RSSM:
+    """A seed's untrained network, by default on CUDA if there is one."""
+    device = _checked_device(device)
     with torch.random.fork_rng(devices=[]):  # leaves the caller's random numbers as they were
         torch.default_generator.manual_seed(seed)
-        model = RSSM(config.networks, fast and not float32, config.recipe == "centred")
+        model = RSSM(config.networks, _has_bfloat16(device), config.recipe == "centred")
     return model.to(device)
 
 
-# An aside, to the end of the section: the optimiser. Adam evens out a step entry by entry. Muon
-# (Jordan et al., 2024) evens out its singular values, so that faint directions, such as the tilt of
-# a small block, are not left until last. That makes it quick, but it could also hide stages, which
-# is why `--preset adam` exists. Both follow a running mean of the gradient: the momentum.
+def make_optimizer(model: RSSM, config: Config) -> torch.optim.Optimizer:
+    """All three follow a running mean of the gradient: the momentum.
 
-
-def _optimizer(model: RSSM, config: Config) -> torch.optim.Adam:
-    """Adam, with two groups of weights: its own, and the matrices that Muon moves.
-
-    Adam keeps the momentum of both groups, but its learning rate for Muon's is 0.
+    SGD steps along it. Adam, which the paper used, first evens out its entries. Muon evens out its
+    directions, which is quickest, and is in the appendix.
     """
-    output_weights = list(model.decoder.parameters())[-2]  # the last two are weights and bias
-    for_adam, for_muon = [], []
-    for weight in model.parameters():
-        is_hidden_matrix = weight.ndim > 1 and weight is not output_weights
-        if config.optimizer == "muon" and is_hidden_matrix:
-            for_muon.append(weight)
-        else:
-            for_adam.append(weight)
-
-    # Adam's betas: how slowly it forgets past gradients, and their past sizes.
-    beta1 = MOMENTUM if config.optimizer == "muon" else 0.9
-    beta2 = 0.95 if config.optimizer == "muon" or config.recipe == "centred" else 0.999
-    groups: list[dict] = [{"params": for_adam}, {"params": for_muon, "lr": 0.0}]
-    return torch.optim.Adam(groups, betas=(beta1, beta2), fused=True)  # fused is the quick one
+    if config.optimizer == "sgd":
+        return torch.optim.SGD(model.parameters(), config.lr, momentum=0.9)
+    if config.optimizer == "adam":
+        # The betas say how slowly it forgets past gradients, and their past sizes.
+        betas = (0.9, 0.95 if config.recipe == "centred" else 0.999)
+        return torch.optim.Adam(model.parameters(), config.lr, betas, fused=True)  # fused is quick
+    return Muon(_muon_groups(model), config.lr, model.mixed)
 
 
-@torch.no_grad()
-def _descend(adam: torch.optim.Adam, lr: float, mixed: bool) -> None:
-    """Take one step down the gradient."""
-    adams_group, muons_group = adam.param_groups
-    adams_group["lr"] = lr
-    adam.step()  # this moves none of Muon's group, but updates their momentum, "exp_avg"
+# ==== 7. Regression (the paper's section 3) =======================================================
+# The paper's last step: for each rule, fit a line to delta KL over the trained epochs, and read
+# steeper as earlier. Its slopes came out in the children's order.
 
-    for weight in muons_group["params"]:
-        momentum = adam.state[weight]["exp_avg"]
-        look_ahead = momentum.lerp(weight.grad, 1 - MOMENTUM)  # leans to the newest (Nesterov)
-        weight.sub_(_muon_step(look_ahead, mixed), alpha=lr)
+PAPER_SLOPES = {"contact": 0.390, "type": 0.261, "overlap": 0.170, "shape": 0.059}
 
 
-def _muon_step(momentum: Tensor, mixed: bool) -> Tensor:
-    """A step with the momentum's directions, but about equally long in each."""
-    x = momentum.flatten(1) / (momentum.norm() + 1e-7)  # no singular value is now above 1
-    tall = x.shape[0] > x.shape[1]
-    if tall:
-        x = x.T  # keeps x @ x.T small
+def _fit(y: Array) -> Results:
+    """Ordinary least squares (OLS) of y on the epoch x = 1 ... n, with the line's 95% band.
 
-    # Newton-Schulz iteration: each pass turns every singular value v into a v + b v^3 + c v^5,
-    # which takes it to about 1. addmm(p, q, r, beta, alpha) is beta * p + alpha * q @ r.
-    a, b, c = 3.44, -4.78, 2.03
-    with _bfloat16(x, mixed):
-        for _ in range(5):
-            square = x @ x.T
-            higher_terms = torch.addmm(square, square, square, beta=b, alpha=c)
-            x = torch.addmm(x, higher_terms, x, beta=a)
+    slope = sum (x - mean x)(y - mean y) / sum (x - mean x)^2,    line = intercept + slope x,
+    band = line +- t(n - 2) * stderr(slope) * sqrt(variance x + (x - mean x)^2),
+    which is the textbook's band, since the residual variance / n = stderr(slope)^2 * variance x.
+    """
+    x = np.arange(1, len(y) + 1)
+    fit = scipy.stats.linregress(x, y)
+    stderr, p = (fit.stderr, fit.pvalue) if np.ptp(y) > 0 else (0.0, 1.0)  # scipy: 0 / 0 if flat
 
-    x = x.float() * (0.2 * x.shape[1] ** 0.5)  # about as long as Adam's step, so one lr serves both
-    if tall:
-        x = x.T
-    return x.reshape_as(momentum)
+    line = fit.intercept + fit.slope * x
+    t = scipy.stats.t.ppf(0.975, len(y) - 2)
+    width = t * stderr * np.sqrt(x.var() + (x - x.mean()) ** 2)
+    return {
+        "slope": fit.slope,
+        "intercept": fit.intercept,
+        "stderr": stderr,
+        "p": p,
+        "band": np.stack([line - width, line + width]),
+    }
 
 
-# ==== 8. Predictions (Siegler's rule assessment, 1976) ============================================
+# Part II: is it true? #############################################################################
+
+# ==== 8. Familiarity ==============================================================================
+# A surprise need not come from physics. A block that hangs in mid-air is a rare picture, and the
+# control is a common one, so mere memory of pictures may pass both tests.
+
+_SAMPLE = 2048  # training clips that stand for them all
+_NEIGHBOURS = 25  # among one frame in four, so about the 100th among all the frames
+
+
+def familiarity(clips: Clips) -> Observer:
+    """An observer that knows no physics: a frame surprises it if few like it were in the clips.
+
+    It scores each frame alone, so it cannot know what follows what. Whatever this observer passes,
+    a network can pass without understanding anything.
+    """
+
+    def sketch(frames: Tensor) -> Tensor:
+        """Where a video's frames have colour, of whatever hue, on a 16 x 16 grid: (T, 256)."""
+        frames = _as_floats(frames).contiguous()
+        colourfulness = frames.amax(dim=1) - frames.amin(dim=1)
+        return F.avg_pool2d(colourfulness, 4).flatten(1).cpu()
+
+    sample = clips._replace(poses=clips.poses[:, 1::4]).pick(slice(_SAMPLE))
+    memory = torch.cat([sketch(draw(sample.pick(i))[0]) for i in range(len(sample.poses))])
+    neighbours = min(_NEIGHBOURS, len(memory))
+
+    def observer(videos: Video) -> Tensor:
+        """The squared distance from each frame to its 25th nearest in memory."""
+        surprise = []
+        for video in _checked_video(videos):
+            distances = torch.cdist(sketch(video), memory)
+            nearest = distances.topk(neighbours, largest=False).values
+            surprise.append(nearest[:, -1] ** 2)
+        return torch.stack(surprise)
+
+    return observer
+
+
+# ==== 9. Predictions (Siegler's rule assessment, 1976) ============================================
 # Surprise cannot settle the order: it mixes what is impossible with what is rare, and with what
 # moves. But a stage of development shows in its mistakes. So we pose problems on which the babies'
 # theories disagree, let the network imagine how each ends, and see whose answers come back.
+#
+# Two of the problems use a very lopsided L. By overlap it needs half of its base supported. In
+# truth it needs 0.69 with its column outward, and 0.31 with it inward. To be fair to both theories,
+# each problem lies halfway between their tipping points.
 
+_TALL_L: Ranges = {
+    "l_shaped": 1,
+    "base": (1.05, 1.15),
+    "foot": (0.18, 0.2),
+    "column": (0.3, 0.4),
+    "height": (0.9, 1.0),
+}
 PROBLEMS: dict[str, Ranges] = {
     "contact": FLOATING,
     "type": TOUCHING,
     "overlap": TEETERING,
-    "shape": LOPSIDED,
+    "shape": _TALL_L | {"supported": 0.6, "facing": 1},
     "resting": ON_TOP,
     # Under half of this L's base is supported, yet it stays, because its column is at the inner
     # end. A baby who goes by overlap expects a fall: a mistake that a younger one does not make.
-    "balanced": {"l_shaped": 1, "supported": (0.44, 0.47), "facing": -1},
+    "balanced": _TALL_L | {"supported": 0.4, "facing": -1},
 }
-THEORIES = {  # youngest first, with the problems in which each expects a fall; the last is true
+THEORIES = {  # the problems in which each expects a fall; you may add rivals
     "stays": [],
     "contact": ["contact"],
     "type": ["contact", "type"],
     "overlap": ["contact", "type", "overlap", "balanced"],
     "shape": ["contact", "type", "overlap", "shape"],
 }
+STAGES = ["stays", "contact", "type", "overlap", "shape"]  # a baby's theories, youngest first
 TOLERANCE = 0.25  # a theory fits if every problem's share of falls is this close to its 0 or 1
 
 # A second view needs no tolerance: slide a block inwards, and find the share of its base that must
@@ -1534,42 +1357,41 @@ _TIPPING_BLOCKS: dict[str, Ranges] = {
 _LEAST_SUPPORT, _MOST_SUPPORT = 0.1, 1.0  # the ends of that slide
 _SCENES_PER_PROBLEM, _SCENES_PER_SLIDE = 48, 30
 
-_MIN_DROP = 3  # pixels by which the imagined block must sink to count as falling
+_MIN_DROP = 0.5  # share of the true drop by which the imagined block must sink to count as falling
 _MIN_DRAWN = 0.1  # share of the block that must be there, on average, to count as drawn
 _ENDS = [RELEASE - 1, FRAMES - 1]  # the two frames that are compared: the last held, and the last
 
 
-def ask(predictor: Callable[[Array], Video]) -> Results:
+def ask(predictor: Callable[[Array], Video], questions: dict[str, Clips] | None = None) -> Results:
     """Test any predictor: a function from held frames, uint8 (n, 4, 64, 64, 3), to whole videos.
 
-    Returns `falls`, the share of predicted falls on each problem; `theory`, the one that they fit,
-    or None; `tipping_points`; and `draws_block`, without which the rest means nothing.
+    Returns `falls`, the share of predicted falls on each problem, and `truth`, the simulator's;
+    `theory`, the one that the falls fit, or None; `tipping_points`; and `draws_block`, without
+    which the rest means nothing. To ask many times, make the questions once and pass them.
     """
+    questions = questions or make_questions()
+    shares, drawn_held, drawn_last = {}, [], []
+    for name, clips in questions.items():
+        held = _as_uint8(draw(clips._replace(poses=clips.poses[:, :RELEASE])))
+        fell, at_first, at_last = _read_out(_checked_prediction(predictor, held), clips)
+        shares[name] = _share(fell)
+        drawn_held.append(at_first.mean().item())
+        drawn_last.append(at_last.mean().item())
 
-    def first_and_last(held: Array) -> Video:
-        videos = _checked_video(predictor(held))
-        if videos.shape[:2] != (len(held), FRAMES):
-            raise UserError(
-                f"a predictor must return {len(held)} videos of {FRAMES} frames; "
-                f"got {len(videos)} of {videos.shape[1]}"
-            )
-        return videos[:, _ENDS]
-
-    return _examine(first_and_last, _questions())
-
-
-@torch.no_grad()
-def _ask_network(model: RSSM, questions: dict[str, Clips]) -> Results:
-    """The same as ask(model.predict), but it paints only the two frames that will be read."""
-
-    def first_and_last(held: Array) -> Video:
-        beliefs = model._roll_out(torch.from_numpy(held), FRAMES)
-        return _quantised(model._render(beliefs[:, _ENDS]))
-
-    return _examine(first_and_last, questions)
+    # The block must be seen on the whole, and must not simply vanish from any kind of scene.
+    draws_block = bool(np.mean(drawn_held) >= _MIN_DRAWN and min(drawn_last) >= _MIN_DRAWN)
+    falls = {name: shares[name] for name in PROBLEMS}
+    tipping_points = {name: _tipping_point(shares[f"{name} slid"]) for name in _TIPPING_BLOCKS}
+    return {
+        "falls": falls,
+        "truth": {name: _share(_really_falls(questions[name])) for name in PROBLEMS},
+        "theory": _theory(falls, TOLERANCE) if draws_block else None,
+        "tipping_points": tipping_points if draws_block else dict.fromkeys(tipping_points),
+        "draws_block": draws_block,
+    }
 
 
-def _questions() -> dict[str, Clips]:
+def make_questions() -> dict[str, Clips]:
     """The clips of each problem, and of each block's slide."""
     scenes = {}
     for name, ranges in PROBLEMS.items():
@@ -1577,8 +1399,9 @@ def _questions() -> dict[str, Clips]:
 
     steps = (np.arange(_SCENES_PER_SLIDE) + 0.5) / _SCENES_PER_SLIDE  # evenly from 0 to 1
     for name, ranges in _TIPPING_BLOCKS.items():
-        scenes[name] = sample_scenes(_SCENES_PER_SLIDE, [_QUESTIONS, *name.encode()], ranges)
-        scenes[name]["supported"] = _LEAST_SUPPORT + steps * (_MOST_SUPPORT - _LEAST_SUPPORT)
+        slide = sample_scenes(_SCENES_PER_SLIDE, [_QUESTIONS, *name.encode()], ranges)
+        slide["supported"] = _LEAST_SUPPORT + steps * (_MOST_SUPPORT - _LEAST_SUPPORT)
+        scenes[f"{name} slid"] = slide
 
     # The simulator is quickest with all the scenes at once.
     clips = film(np.concatenate(list(scenes.values())))
@@ -1586,68 +1409,60 @@ def _questions() -> dict[str, Clips]:
     return {name: clips.pick(place) for name, place in zip(scenes, places)}
 
 
-def _examine(first_and_last: Callable[[Array], Video], questions: dict[str, Clips]) -> Results:
-    """Put every question to a predictor, and sum up its answers."""
-    shares, drawn_held, drawn_last = {}, [], []
-    for name, clips in questions.items():
-        reel = _draw_reel(clips._replace(poses=clips.poses[:, :RELEASE]))
-        held = _quantised(reel.frames).numpy()[reel.shown]
-        fell, at_first, at_last = _read_out(first_and_last(held), clips)
-        shares[name] = fell.sum().item() / len(fell)
-        drawn_held.append(at_first.mean().item())
-        drawn_last.append(at_last.mean().item())
-
-    # The block must be seen on the whole, and must not simply vanish from any kind of scene.
-    draws_block = bool(np.mean(drawn_held) >= _MIN_DRAWN and min(drawn_last) >= _MIN_DRAWN)
-    falls = {name: shares[name] for name in PROBLEMS}
-    tipping_points = {name: _tipping_point(shares[name]) for name in _TIPPING_BLOCKS}
-    return {
-        "falls": falls,
-        "theory": _theory(falls, TOLERANCE) if draws_block else None,
-        "tipping_points": tipping_points if draws_block else dict.fromkeys(tipping_points),
-        "draws_block": draws_block,
-    }
-
-
-def _read_out(ends: Video, clips: Clips) -> tuple[Tensor, Tensor, Tensor]:
-    """Find the block in two frames of each video, from the pixels alone.
+def _read_out(videos: Tensor, clips: Clips) -> tuple[Tensor, Tensor, Tensor]:
+    """Find the block in two frames of each predicted video, from the pixels alone.
 
     Returns whether it fell between them, and how much of it each frame shows: each (n,). Both
     frames are the predictor's own, so neither blur nor a misplaced block is taken for a fall.
     """
-    frames = _as_floats(ends).detach().cpu()  # (n, 2, 3, 64, 64)
+    frames = _as_floats(videos[:, _ENDS]).detach().cpu()  # (n, 2, 3, 64, 64)
+    floor, lower, upper = _layers(clips._replace(poses=clips.poses[:, :1]))
+    room = WALL + floor * (FLOOR - WALL)
 
     # How far has each pixel gone from the empty room's gray towards the block's colour? A young
     # network's dark smudge of the wrong hue counts too. The lower block is left out.
-    floor, lower = _room_coverage(clips)  # each (n, 1, 64, 64)
-    room = WALL + floor * (FLOOR - WALL)
-    towards = clips.colours[:, 1, :, None, None] - room  # (n, 3, 64, 64)
-    towards = towards / towards.square().sum(dim=1, keepdim=True)  # so that all the way is 1
-    share = ((frames - room[:, None]) * towards[:, None]).sum(dim=2)  # (n, 2, 64, 64)
-    share = share.clamp(0, 1) * (lower == 0)
+    towards = clips.colours[:, 1, None, :, None, None] - room  # (n, 1, 3, 64, 64)
+    towards = towards / towards.square().sum(dim=2, keepdim=True)  # so that all the way is 1
+
+    def block_in(frames: Tensor) -> Tensor:
+        share = ((frames - room) * towards).sum(dim=2)  # (n, 2, 64, 64)
+        return share.clamp(0, 1) * (lower[:, 0] == 0)
 
     # The block's height is its mean row. Squaring lets a block outweigh a faint haze.
-    weights = share.square().sum(dim=3)  # (n, 2, 64 rows)
+    block = block_in(frames)
+    weights = block.square().sum(dim=3)  # (n, 2, 64 rows)
     row = (weights * torch.arange(PIXELS)).sum(dim=2) / (weights.sum(dim=2) + 1e-9)
-    fell = row[:, 1] > row[:, 0] + _MIN_DROP
 
-    # While held, the block must stand out where it really is: above the picture's mean, so that
-    # an even haze scores 0. At the end, it may be anywhere.
-    held, last = share.flatten(2).unbind(dim=1)
-    place = _block_coverage(clips.poses[:, 0], clips.boxes).flatten(1)
-    area = place.sum(dim=1)
-    drawn_held = (held * place).sum(dim=1) / area - held.mean(dim=1)
-    drawn_last = last.sum(dim=1) / area
+    # Long and short falls count alike: the block must go half of its own way. One that really
+    # stays would have had the lower block's height to drop.
+    lower_height = 2 * clips.boxes[:, 1, 3]
+    way = torch.where(_really_falls(clips), _drop(clips), lower_height)
+    fell = row[:, 1] - row[:, 0] > _MIN_DROP * way
+
+    # While held, the block must show where it really is, and more than in the next scene's answer,
+    # so that a predictor that ignores its input scores 0. At the end, it may be anywhere.
+    place = upper[:, 0, 0]  # (n, 64, 64)
+    area = place.sum(dim=(1, 2))
+    contrast = block - block_in(frames.roll(1, dims=0))
+    drawn_held = (contrast[:, 0] * place).sum(dim=(1, 2)) / area
+    drawn_last = block[:, 1].sum(dim=(1, 2)) / area
     return fell, drawn_held, drawn_last
 
 
 def _theory(falls: dict[str, float], tolerance: float) -> str | None:
     """The theory that these shares of falls fit, if there is one."""
+    fitting = []
     for theory, expects_fall in THEORIES.items():
-        ideal = {problem: 1 if problem in expects_fall else 0 for problem in falls}
-        if all(abs(falls[problem] - ideal[problem]) <= tolerance for problem in falls):
-            return theory
-    return None
+        spoken_of = [name for name in falls if name in expects_fall or _stages_speak_of(name)]
+        errors = [abs(falls[name] - (name in expects_fall)) for name in spoken_of]  # True is 1
+        if max(errors) <= tolerance:
+            fitting.append(theory)
+    return max(fitting, key=lambda theory: len(THEORIES[theory]), default=None)  # says the most
+
+
+def _stages_speak_of(problem: str) -> bool:
+    """Silence about a problem that you add is no answer to it. It is reported apart."""
+    return problem == "resting" or any(problem in THEORIES[stage] for stage in STAGES)
 
 
 def _tipping_point(share_of_falls: float) -> float:
@@ -1655,11 +1470,45 @@ def _tipping_point(share_of_falls: float) -> float:
     return _LEAST_SUPPORT + share_of_falls * (_MOST_SUPPORT - _LEAST_SUPPORT)
 
 
-# ==== 9. Statistics (the paper's section 3, and checks on it) =====================================
-# The paper fits a line to each rule's delta KL over epochs, and reads steeper as earlier. But a
-# slope is not an onset: a rule that comes late and costs many nats is steeper than one that comes
-# first and costs few. Nor are epochs independent samples, so the p-values flatter. We report that
-# regression as it is, and beside it onsets and theories, with the seed as the unit of evidence.
+def _drop(clips: Clips) -> Tensor:
+    """How many pixels lower the simulator's block ends than it began: (n,)."""
+    return clips.poses[:, 0, 1] - clips.poses[:, -1, 1]
+
+
+def _really_falls(clips: Clips) -> Tensor:
+    return _drop(clips) > 2
+
+
+def _share(yes: Tensor) -> float:
+    return yes.sum().item() / len(yes)
+
+
+# ==== 10. Learning to see =========================================================================
+# A newborn network learns to draw the block and to drop it at the same time, so a stage could hide
+# in its fog. `--preset sgd` therefore first learns from stills. It then sees sharply, expects
+# everything to stay, and has only physics left to learn.
+
+
+def learn_to_see(model: RSSM, clips: Clips, config: Config, seed: int = 0) -> None:
+    """Train on `config.stills` epochs of stills: one random moment of a clip, for all 20 frames."""
+    n = len(clips.poses)
+    moments = torch.randint(FRAMES, (n,), generator=torch.Generator().manual_seed(seed))
+    poses = clips.poses[torch.arange(n), moments]  # (n, 3)
+    stills = clips._replace(poses=poses[:, None].expand(n, FRAMES, 3))
+
+    # Seeing is not on trial, so it takes the quick way whatever the config's optimiser.
+    epochs = max(config.stills, _MIN_EPOCHS)  # the length of the ramp
+    lessons = replace(config, epochs=epochs, optimizer="muon", schedule="ramp", lr=Config.lr)
+    optimizer = make_optimizer(model, lessons)
+    for epoch in range(1, config.stills + 1):
+        train_epoch(model, optimizer, stills, lessons, seed, epoch)
+
+
+# ==== 11. Verdicts ================================================================================
+# The paper reads a steeper slope as an earlier rule. But a slope is not an onset: a rule that comes
+# late and costs many nats is steeper than one that comes first and costs few. Nor are epochs
+# independent samples, so the p-values flatter. We report that regression as it is, and beside it
+# onsets and theories, with the seed as the unit of evidence.
 #
 #     onset           the first of three epochs in a row at which both accuracies pass
 #     control onset   the same, for the control accuracy alone
@@ -1669,7 +1518,6 @@ PASS = 0.75  # the accuracy that counts as having a rule: halfway from chance to
 STREAK = 3  # snapshots in a row, so that a lucky one is no onset
 MIN_DELTA_KL = 0.0  # at the last epoch; any other value would depend on an observer's units
 MEASURES = {"slope": -1, "onset": 1, "control_onset": 1}  # the sign that makes smaller earlier
-PAPER_SLOPES = {"contact": 0.390, "type": 0.261, "overlap": 0.170, "shape": 0.059}
 _MIN_EPOCHS = 3  # a line through fewer points has no error
 
 # PASS and TOLERANCE are choices, so the results also say what other choices would have given.
@@ -1681,6 +1529,7 @@ def analyse(
     surprise: Any,
     predictions: Sequence[Sequence[Results]] | None = None,
     familiar: Results | None = None,
+    config: Config | None = None,
 ) -> Results:
     """Scores, fits, onsets and verdicts, as plain lists and dictionaries.
 
@@ -1688,6 +1537,7 @@ def analyse(
                   or the same as an array (seeds, epochs, rules, probes, 3 kinds)
     predictions   what `ask` returned, by [seed][epoch]
     familiar      what `evaluate` returned for the `familiarity` observer
+    config        the settings, for the record
     """
     table = _surprise_table(surprise)
     rules = {name: _analyse_rule(name, table[:, :, i]) for i, name in enumerate(RULES)}
@@ -1707,6 +1557,8 @@ def analyse(
     if familiar is not None:
         means = {name: _scores(familiar[name]["surprise"]) for name in RULES}
         results["familiarity"] = means
+    if config is not None:
+        results["config"] = asdict(config)
     return _plain(results)
 
 
@@ -1728,27 +1580,6 @@ def _analyse_rule(name: str, surprise: Array) -> Results:
     rule["months"] = RULES[name].months
     rule["intervals"] = {key: _interval(rule[key]) for key in (*curves, *MEASURES)}
     return rule
-
-
-def _fit(y: Array) -> Results:
-    """Ordinary least squares (OLS) of y on the epoch x = 1 ... n, with the line's 95% band.
-
-    slope = sum (x - mean x)(y - mean y) / sum (x - mean x)^2,    line = intercept + slope x,
-    band = line +- t(n - 2) * stderr(slope) * sqrt(variance x + (x - mean x)^2),
-    which is the textbook's band, since the residual variance / n = stderr(slope)^2 * variance x.
-    """
-    x = np.arange(1, len(y) + 1)
-    fit = scipy.stats.linregress(x, y)
-    line = fit.intercept + fit.slope * x
-    t = scipy.stats.t.ppf(0.975, len(y) - 2)
-    width = t * fit.stderr * np.sqrt(x.var() + (x - x.mean()) ** 2)
-    return {
-        "slope": fit.slope,
-        "intercept": fit.intercept,
-        "stderr": fit.stderr,
-        "p": fit.pvalue,
-        "band": np.stack([line - width, line + width]),
-    }
 
 
 def _both_accuracies(rule: Results) -> Array:
@@ -1841,17 +1672,39 @@ def _analyse_predictions(answers: Sequence[Sequence[Results]], seeds: int, epoch
 
         return [[theory(answer) for answer in seed] for seed in answers]
 
-    questions = _questions()
-    true_falls = {name: _really_falls(questions[name]).numpy().mean() for name in _TIPPING_BLOCKS}
+    questions = make_questions()
+    truth = {name: _share(_really_falls(clips)) for name, clips in questions.items()}
+
+    def wrong(answer: Results) -> list[str]:
+        errors = {name: abs(answer["falls"][name] - truth[name]) for name in PROBLEMS}
+        return [name for name in errors if errors[name] > TOLERANCE or not answer["draws_block"]]
+
+    draws_block = [[answer["draws_block"] for answer in seed] for seed in answers]
     return {
         "falls": {name: curves("falls", name) for name in PROBLEMS},
-        "draws_block": [[answer["draws_block"] for answer in seed] for seed in answers],
+        "truth": {name: truth[name] for name in PROBLEMS},
+        "apart": [name for name in PROBLEMS if not _stages_speak_of(name)],
+        "wrong_at_end": [wrong(seed[-1]) for seed in answers],
+        "draws_block": draws_block,
         "theory": theories(TOLERANCE),
+        "could_show": list(map(_could_show, theories(TOLERANCE), draws_block)),
         "tipping_points": {name: curves("tipping_points", name) for name in _TIPPING_BLOCKS},
-        "true_tipping_points": {name: _tipping_point(share) for name, share in true_falls.items()},
+        "true_tipping_points": {
+            name: _tipping_point(truth[f"{name} slid"]) for name in _TIPPING_BLOCKS
+        },
         "verdict": _stages(theories(TOLERANCE)),
         "verdict_by_tolerance": {t: _stages(theories(t)) for t in _OTHER_TOLERANCES},
     }
+
+
+def _could_show(theories: list[str | None], draws_block: list[bool]) -> int:
+    """In how many of a seed's snapshots could a middle stage have shown?
+
+    Not in fog, not while everything still stays, and not once the last stage has come.
+    """
+    first, *_, last = STAGES
+    end = theories.index(last) if last in theories else len(theories)
+    return sum(drawn and theory != first for theory, drawn in zip(theories[:end], draws_block))
 
 
 def _stages(theories: list[list[str | None]]) -> Results:
@@ -1859,7 +1712,7 @@ def _stages(theories: list[list[str | None]]) -> Results:
 
     This is generous to the paper: one snapshot counts as a stage, and a relapse is forgiven.
     """
-    four_stages = list(THEORIES)[1:]  # after "stays"
+    four_stages = STAGES[1:]  # after "stays"
     first_held = []
     for seed in theories:
         held = [theory for theory in seed if theory is not None]
@@ -1878,17 +1731,25 @@ def summarise(results: Results) -> str:
     rules, verdict = results["rules"], results["verdict"]
     seeds = len(verdict["learned"])
 
-    lines = ["rule        months    slope   stderr  worst p    paper  accuracy  control"]
+    # With one seed there is only the line's own error, which is far less than the seeds' spread.
+    lines = ["rule        months    slope      +/-    paper  accuracy  control  onsets"]
     for name, rule in rules.items():
-        slope, stderr, p = (np.array(rule[key], dtype=float) for key in ("slope", "stderr", "p"))
+        slope = np.mean(rule["slope"])
+        error = rule["intervals"]["slope"][1] - slope if seeds > 1 else rule["stderr"][0] or 0
         paper = f"{PAPER_SLOPES[name]:.3f}" if name in PAPER_SLOPES else "-"
         accuracy = np.mean(rule["accuracy"], axis=0)[-1]
         control = np.mean(rule["control_accuracy"], axis=0)[-1]
+        onsets = " ".join("never" if onset is None else str(onset) for onset in rule["onset"])
         lines.append(
-            f"{name:10} {rule['months']:7g} {slope.mean():8.3g} {stderr.mean():8.2g} "
-            f"{p.max():8.0e} {paper:>8} {accuracy:9.2f} {control:8.2f}"
+            f"{name:10} {rule['months']:7g} {slope:8.3g} {error:8.2g} {paper:>8} "
+            f"{accuracy:9.2f} {control:8.2f}  {onsets}"
         )
-    lines.append("(Means over seeds. Slopes are per epoch, and the paper's epochs were longer.)")
+    if seeds > 1:
+        lines.append(f"(Means of {seeds} seeds, and +/- is the 95% interval over seeds.")
+    else:
+        lines.append("(This is one seed: +/- is its line's standard error, and seeds differ more.")
+    lines.append("Slopes are per epoch, and the paper's epochs were longer. An onset is the epoch")
+    lines.append("from which a seed passes both the paper's test and the control.)")
 
     learned = sum(verdict["learned"])
     if learned:
@@ -1911,14 +1772,155 @@ def summarise(results: Results) -> str:
         )
 
     if "predictions" in results:
-        stages = results["predictions"]["verdict"]
-        paths = Counter(" then ".join(path) or "no theory" for path in stages["first_held"])
-        held = "; ".join(f"{path} ({count} of {seeds})" for path, count in paths.most_common())
-        sentences.append(
-            f"Asked what happens next, {stages['seeds_in_childrens_order']} of {seeds} seeds went "
-            f"through a baby's four stages in order. The theories held were: {held}."
-        )
+        sentences.append(_summarise_predictions(results["predictions"], seeds))
     return "\n\n".join(["\n".join(lines), *(textwrap.fill(text, 80) for text in sentences)])
+
+
+def _summarise_predictions(predictions: Results, seeds: int) -> str:
+    stages = predictions["verdict"]
+    paths = Counter(" then ".join(path) or "no theory" for path in stages["first_held"])
+    held = "; ".join(f"{path} ({count} of {seeds})" for path, count in paths.most_common())
+    text = (
+        f"Asked what happens next, {stages['seeds_in_childrens_order']} of {seeds} seeds went "
+        f"through a baby's four stages in order. The theories held were: {held}."
+    )
+    if "truth" not in predictions:  # results of format 2 end here
+        return text
+
+    text += (
+        f" A middle stage could have shown in {sum(predictions['could_show'])} snapshots. At the "
+        f"end, {predictions['wrong_at_end'].count([])} of {seeds} seeds get all "
+        f"{len(predictions['truth'])} problems right."
+    )
+    for name in predictions["apart"]:
+        expected = np.mean(predictions["falls"][name], axis=0)[-1]
+        text += (
+            f" No baby's theory speaks of {name!r}: {expected:.0%} of those blocks are expected to "
+            f"fall, and {predictions['truth'][name]:.0%} do."
+        )
+    return text
+
+
+def _plain(data: Any) -> Any:
+    """The same data as strict JSON wants it: lists for arrays, and None for NaN."""
+    text = json.dumps(data, default=lambda array: array.tolist())
+    return json.loads(text, parse_constant=lambda _: None)
+
+
+# Appendix: you may skip it ########################################################################
+
+# ==== 12. Checks ==================================================================================
+# On what users hand us, and on the machine. Each returns what it was given, ready for use, or
+# raises an error that names the cause.
+
+
+def _checked_range(name: str, limits: Any) -> tuple[float, float]:
+    if name not in RANGES:
+        raise UserError(f"scenes have no {name!r}; they have {list(RANGES)}")
+    try:
+        lowest, highest = np.broadcast_to(np.array(limits, dtype=float), 2)
+    except (TypeError, ValueError):
+        lowest = highest = math.nan
+    if not -math.inf < lowest <= highest < math.inf:
+        raise UserError(f"{name!r} must be a number or (lowest, highest), not {limits!r}")
+
+    sizes = ("lower_width", "lower_height", "square", "base", "foot", "column", "height", "zoom")
+    if name in sizes and (lowest < 0 or highest == 0):
+        raise UserError(f"{name!r} is a size, and must be above 0, not {limits!r}")
+    return lowest, highest
+
+
+def _checked_video(video: Any, any_leading_axes: bool = False) -> Tensor:
+    """The video as a tensor, in the form that it came in, or an error if it is in neither."""
+    wanted = "video must be uint8 (n, T, 64, 64, 3), or floats from 0 to 1 (n, T, 3, 64, 64)"
+    if isinstance(video, np.ndarray) and video.dtype.kind in "buif":
+        video = torch.from_numpy(np.require(video, requirements=["C", "WRITEABLE"]))
+    if not isinstance(video, Tensor):
+        raise UserError(f"{wanted}; got {type(video).__name__}")
+
+    is_uint8 = video.dtype == torch.uint8 and video.shape[-3:] == (PIXELS, PIXELS, 3)
+    is_floats = video.is_floating_point() and video.shape[-3:] == (3, PIXELS, PIXELS)
+    enough_axes = video.ndim == 5 or (any_leading_axes and video.ndim > 3)
+    if not (is_uint8 or is_floats) or not enough_axes or video.numel() == 0:
+        raise UserError(f"{wanted}; got {video.dtype} {tuple(video.shape)}")
+    if is_uint8:
+        return video
+
+    # Noise may overshoot a little. Another scale goes further, or (like -0.5 to 0.5) reaches well
+    # below black and is nowhere bright.
+    lowest, highest = torch.stack(video.detach().aminmax()).tolist()
+    if not -0.5 <= lowest <= highest <= 1.5 or (lowest < -0.1 and highest < 0.6):
+        raise UserError(f"{wanted}; got floats from {lowest:g} to {highest:g}")
+    return video.float()
+
+
+def _as_floats(video: Tensor) -> Tensor:
+    """Checked video, or any of its frames, as floats."""
+    return video.movedim(-1, -3) / 255 if video.dtype == torch.uint8 else video
+
+
+def _as_uint8(video: Video) -> Array:
+    video = _checked_video(video).detach()
+    if video.dtype != torch.uint8:
+        levels = video.clamp(0, 1).mul_(255).round_().byte()
+        video = torch.stack(levels.unbind(dim=2), dim=4)  # the colours move to the end
+    return video.cpu().numpy()
+
+
+def _checked_stimulus(stimuli: Stimuli, key: str) -> Array:
+    if key not in stimuli:
+        raise UserError(f"the stimuli lack {key}: make them after adding a rule")
+    return _as_uint8(stimuli[key])
+
+
+def _checked_surprise(observer: Observer, videos: Array) -> Array:
+    """An observer's surprise (n, T). It gets a copy of the videos, which it may spoil."""
+    answer = observer(videos.copy())
+    if isinstance(answer, Tensor):
+        answer = answer.detach().cpu().double()  # in this order: some GPUs have no float64
+    surprise = np.asarray(answer, dtype=float)
+
+    wanted = f"an observer must return finite numbers in shape {videos.shape[:2]}"
+    if surprise.shape != videos.shape[:2]:
+        raise UserError(f"{wanted}; got shape {surprise.shape}")
+    if not np.isfinite(surprise).all():
+        raise UserError(f"{wanted}; got NaN or infinity")
+    return surprise
+
+
+def _checked_prediction(predictor: Callable[[Array], Video], truth: Array) -> Tensor:
+    """What a predictor makes of a copy of the held frames."""
+    held = truth[:, :RELEASE].copy()
+    videos = _checked_video(predictor(held))
+    if videos.shape[:2] != (len(held), FRAMES):
+        raise UserError(
+            f"a predictor must return {len(held)} videos of {FRAMES} frames; "
+            f"got {len(videos)} of {videos.shape[1]}"
+        )
+    return videos
+
+
+def _check_rule(name: str, expected: Clips, control: Clips) -> None:
+    """Refuse a rule whose videos do not show what they claim to: the observer would be blamed."""
+    months = RULES[name].months
+    if not isinstance(months, numbers.Real) or not math.isfinite(months):
+        raise UserError(f"rule {name!r}: its age must be a number of months, not {months!r}")
+    if re.search(r"[/\\]", name):
+        raise UserError(f"rule {name!r}: its name goes into file names, and can have no slash")
+
+    wobble = (control.poses - control.poses[:, :1]).abs().amax(dim=(1, 2))
+    faults = {}
+    for kind, clips in (("test", expected), ("control", control)):
+        floor, lower, block = _layers(clips._replace(poses=clips.poses[:, :1]))
+        buried = (block + floor.maximum(lower) - 1).clamp(min=0).flatten(1).sum(dim=1)
+        faults[f"starts inside something in its {kind} scenes"] = buried > 2  # pixels
+        faults[f"starts out of sight in its {kind} scenes"] = block.flatten(1).sum(dim=1) < 2
+    faults["does not fall in its test scenes"] = ~_really_falls(expected)
+    faults["does not stay in its control scenes"] = wobble > 0.1  # pixels or radians
+
+    for fault, found in faults.items():
+        if found.any():
+            raise UserError(f"rule {name!r}: the block {fault} ({found.sum()} of {len(found)})")
 
 
 def _surprise_table(surprise: Any) -> Array:
@@ -1950,83 +1952,236 @@ def _surprise_table(surprise: Any) -> Array:
     return table
 
 
-def _plain(data: Any) -> Any:
-    """The same data as strict JSON wants it: lists for arrays, and None for NaN."""
-    text = json.dumps(data, default=lambda array: array.tolist())
-    return json.loads(text, parse_constant=lambda _: None)
+def _checked_comparison(labelled: Results) -> dict[str, Results]:
+    runs = {}
+    for label, results in labelled.items():
+        if isinstance(results, str | Path):
+            results = json.loads(Path(results).expanduser().read_bytes())
+        if not isinstance(results, dict) or "rules" not in results:
+            raise UserError(f"{label!r} must be results, or the path of a results.json")
+        runs[label] = results
+    return runs
 
 
-# ==== 10. The whole experiment ====================================================================
+def _check_optimizer(optimizer: torch.optim.Optimizer, states: dict, path: Path) -> None:
+    """torch loads the state of other weights without a word, and may then crash."""
+    shapes = [weight.shape for group in optimizer.param_groups for weight in group["params"]]
+    for i, state in states.items():
+        saved = {value.shape for name, value in state.items() if name != "step"}
+        if i >= len(shapes) or saved - {shapes[i]}:
+            raise UserError(f"the optimiser's weights were edited after {path}: use a new --out")
 
 
-def experiment(config: Config = PRESETS["quick"], device: str = "cpu") -> Results:
-    """Everything above, in memory: print(summarise(experiment())) takes a few minutes.
-
-    The command line gives the same numbers. It only adds saving, more cores, and pictures.
-    """
-    # A world to learn from, and two kinds of test.
-    clips = film(training_scenes(config), device)
-    stimuli = make_stimuli(config.probes)
-    questions = _questions()
-
-    surprise, predictions = [], []
-    with _threads(_threads_per_network(config)):
-        for seed in config.seeds:
-            model = _untrained(config, seed, torch.device(device))
-            adam = _optimizer(model, config)
-
-            # Test the newborn, and then test again after each epoch of watching blocks.
-            scores = [evaluate(model.surprise, stimuli)]
-            answers = [_ask_network(model, questions)]
-            for epoch in range(1, config.epochs + 1):
-                for _ in _train_epoch(model, adam, clips, config, seed, epoch):
-                    pass  # each turn of this loop is one gradient step
-                scores.append(evaluate(model.surprise, stimuli))
-                answers.append(_ask_network(model, questions))
-
-            surprise.append(scores)
-            predictions.append(answers)
-
-        # What would an observer with no physics have scored?
-        familiar = evaluate(familiarity(clips), stimuli)
-
-    # Fit the paper's lines, and find the stages.
-    return analyse(surprise, predictions, familiar)
+def _checked_device(name: str | None) -> str:
+    """Choose the device, and see that it works."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.ones(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = _first_line(error)
+        raise UserError(f"--device {name} does not work here ({cause}); try --device cpu") from None
+    return str(name)
 
 
-def _threads_per_network(config: Config) -> int:
-    """The small network gains little from a second thread, and crawls if that one's core is busy.
+def _check_compiler(device: str) -> None:
+    print("trying the compiler", flush=True)
+    try:
+        torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
+    except RuntimeError as error:
+        raise UserError(f"--compile does not work here ({_first_line(error)})") from None
 
-    One thread also gives the same digits however many cores there are.
-    """
-    return 1 if config.networks == "small" else torch.get_num_threads()
+
+def _first_line(error: BaseException) -> str:
+    """A first line that ends in a colon only announces the cause, so it runs on."""
+    return str(error).strip().replace(":\n", ": ").partition("\n")[0]
+
+
+def _has_bfloat16(device: str) -> bool:
+    """Is it built into the hardware? Elsewhere it is imitated, which is far slower than float32."""
+    if device.startswith("cuda"):
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+
+
+def _clips_at_once(config: Config, device: torch.device) -> int:
+    """As many as the device handles with ease."""
+    if device.type == "cuda":
+        return 64
+    return 16 if config.networks == "small" else 4
 
 
 @contextmanager
-def _threads(count: int) -> Iterator[None]:
-    """For a while, let torch use this many threads, and round numbers below 1e-38 to zero.
+def cpu_settings(config: Config) -> Iterator[None]:
+    """For a while, give the small network one thread, and round numbers below 1e-38 to zero.
 
-    A dead unit's momentum fades to such "denormal" numbers, which can halve a CPU's speed.
+    It gains little from a second thread, and crawls if that one's core is busy. One thread also
+    gives the same digits on any number of cores. And a dead unit's momentum fades to such tiny
+    "denormal" numbers, which can halve a CPU's speed.
     """
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
+    threads = torch.get_num_threads()
+    was_flushing = torch.tensor(1e-40, dtype=torch.float32).item() == 0
+    torch.set_num_threads(1 if config.networks == "small" else threads)
     torch.set_flush_denormal(True)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
-        torch.set_flush_denormal(False)
+        torch.set_num_threads(threads)
+        torch.set_flush_denormal(was_flushing)
 
 
-# ==== 11. Run folder ==============================================================================
-# The tutorial ends here. The appendix makes the same experiment safe to stop, and quick to repeat.
-# Files appear whole or not at all, a seed has one trainer, and whatever is read back is checked.
+# ==== 13. Two alternatives: the residual networks, and Muon =======================================
+# The paper's encoder and decoder (A.2), which only `--preset paper` uses. Where the paper gives no
+# widths, they are those of Dittadi et al. (2020).
 
-FORMAT = 2  # format 1 had no `recipe` and no cache
+_RESIDUAL_WIDTHS = [64, 128, 128, 256, 256]  # channels at 32, 16, 8, 4 and 2 pixels across
+_RESIDUAL_FEATURES = 512
+
+
+class _Residual(nn.Module):
+    """x + gate * layers(x). The gate starts shut, so that a deep stack starts out shallow."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.LeakyReLU(),
+            nn.Conv2d(width, width, kernel_size=3, padding=1),
+            nn.LeakyReLU(),
+            nn.Conv2d(width, width, kernel_size=3, padding=1),
+        )
+        self.gate = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.gate * self.layers(x)
+
+
+class _Upsample(nn.Module):
+    """Double a picture's size. CUDA is slow at that unless the channels lie last in memory."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last)
+        return F.interpolate(x, scale_factor=2, mode="bilinear")
+
+
+def _residual_encoder() -> nn.Sequential:
+    layers = [nn.Conv2d(3, 64, kernel_size=5, stride=2, padding=2), nn.LeakyReLU()]
+    layers += [_Residual(64), _Residual(64)]
+    for old, new in itertools.pairwise(_RESIDUAL_WIDTHS):
+        if old != new:
+            layers.append(nn.Conv2d(old, new, kernel_size=1))
+        layers += [nn.AvgPool2d(2), _Residual(new), _Residual(new)]
+    layers += [nn.Flatten(), nn.LeakyReLU(), nn.Linear(256 * 2 * 2, _RESIDUAL_FEATURES)]
+    layers += [nn.LeakyReLU(), nn.LayerNorm(_RESIDUAL_FEATURES)]
+    return nn.Sequential(*layers)
+
+
+def _residual_decoder() -> nn.Sequential:
+    layers = [nn.Linear(H_SIZE + S_SIZE, _RESIDUAL_FEATURES), nn.LeakyReLU()]
+    layers += [nn.Linear(_RESIDUAL_FEATURES, 256 * 2 * 2), nn.Unflatten(1, (256, 2, 2))]
+    for old, new in itertools.pairwise([*reversed(_RESIDUAL_WIDTHS), 64]):
+        layers += [_Residual(old), _Residual(old)]
+        if old != new:
+            layers.append(nn.ConvTranspose2d(old, new, kernel_size=1))
+        layers.append(_Upsample())
+    layers += [nn.LeakyReLU(), nn.ConvTranspose2d(64, 3, kernel_size=5, padding=2)]
+    return nn.Sequential(*layers)
+
+
+MOMENTUM = 0.95  # under Muon, a step follows the mean gradient of the last 20 or so batches
+
+
+class Muon(torch.optim.Optimizer):
+    """Muon (Jordan et al., 2024) evens out the singular values of a weight matrix's step.
+
+    So faint directions, such as the tilt of a small block, are not left until last. That makes it
+    quick, but it could also hide stages, which is why the presets `adam` and `sgd` exist. A weight
+    that is no matrix, or whose group says "muon": False, has its entries evened out as by Adam.
+    """
+
+    def __init__(self, params: Any, lr: float = Config.lr, mixed: bool = False) -> None:
+        super().__init__(params, {"lr": lr, "mixed": mixed, "muon": True})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is not None:  # a frozen weight has none
+                    weight.sub_(self._direction(weight, weight.grad, group), alpha=group["lr"])
+
+    def _direction(self, weight: Tensor, gradient: Tensor, group: Results) -> Tensor:
+        state = self.state[weight]  # under Adam's names, which run folders of every format use
+        if not state:
+            state["step"] = 0
+            state["exp_avg"] = torch.zeros_like(weight)
+            state["exp_avg_sq"] = torch.zeros_like(weight)
+        state["step"] += 1
+        momentum = state["exp_avg"].lerp_(gradient, 1 - MOMENTUM)
+
+        if group["muon"] and weight.ndim > 1:
+            look_ahead = momentum.lerp(gradient, 1 - MOMENTUM)  # leans to the newest (Nesterov)
+            return _evened_out(look_ahead, group["mixed"])
+
+        mean_square = state["exp_avg_sq"].lerp_(gradient**2, 1 - MOMENTUM)
+        filled = 1 - MOMENTUM ** int(state["step"])  # both means began at 0, which this undoes
+        return momentum / filled / ((mean_square / filled).sqrt() + 1e-8)
+
+
+def _muon_groups(model: RSSM) -> list[Results]:
+    """Muon is for the hidden matrices, and not for the one that makes the output."""
+    output_weights = list(model.decoder.parameters())[-2]  # the last two are weights and bias
+    others, hidden_matrices = [], []
+    for weight in model.parameters():
+        if weight.ndim > 1 and weight is not output_weights:
+            hidden_matrices.append(weight)
+        else:
+            others.append(weight)
+    return [{"params": others, "muon": False}, {"params": hidden_matrices}]
+
+
+def _evened_out(momentum: Tensor, mixed: bool) -> Tensor:
+    """A step with the momentum's directions, but about equally long in each."""
+    x = momentum.flatten(1) / (momentum.norm() + 1e-7)  # no singular value is now above 1
+    tall = x.shape[0] > x.shape[1]
+    if tall:
+        x = x.T  # keeps x @ x.T small
+
+    # Newton-Schulz iteration: each pass turns every singular value v into a v + b v^3 + c v^5,
+    # which takes it to about 1. addmm(p, q, r, beta, alpha) is beta * p + alpha * q @ r.
+    a, b, c = 3.44, -4.78, 2.03
+    with _bfloat16(x, mixed):
+        for _ in range(5):
+            square = x @ x.T
+            higher_terms = torch.addmm(square, square, square, beta=b, alpha=c)
+            x = torch.addmm(x, higher_terms, x, beta=a)
+
+    x = x.float() * (0.2 * x.shape[1] ** 0.5)  # about as long as Adam's step, so one lr serves both
+    if tall:
+        x = x.T
+    return x.reshape_as(momentum)
+
+
+# ==== 14. Run folder ==============================================================================
+# A run folder makes the experiment safe to stop. Files appear whole or not at all, a seed has one
+# trainer, and whatever is read back is checked. Open only folders that you trust: before version
+# 2.10, torch could be made to run code from a file, even with `weights_only`.
+#
+#     config.json           the settings, and the format's version
+#     seed-N/epoch-000.pt   a snapshot an epoch: `model`, `train_loss`, `val_loss`, its `settings`
+#                           and a checksum of this file, `code`; 3 MB each, or 55 MB for `paper`
+#     seed-N/resume.pt      the optimiser's state, until the seed is finished
+#     seed-N/replaced-*/    the snapshots of an earlier training, if the seed had to start again
+#     results.json          all the numbers, with curves by [seed][epoch]
+#     figures/              the pictures
+#     stimuli.npz           `{rule}_{kind}`, each uint8 (probes, 20, 64, 64, 3), for other programs
+#     surprise.csv          seed,epoch,rule,pair,expected,violated,control; a pair is a probe
+#     unfinished/           a report of part of the run, if results.json is that of a finished one
+#
+# Older folders open as they are. Format 1 had no `recipe`, and its `--quick` was longer. Format 2
+# had no `stills`, and no `settings` in a snapshot; its `cache/` is not read, and may be deleted.
+
+FORMAT = 3
+_ADDED_SINCE = {1: {"recipe": "plain", "stills": 0}, 2: {"stills": 0}}
 _QUICK_OF_FORMAT_1: dict[str, Any] = {"epochs": 20, "probes": 128}
-_COLUMNS = ["seed", "epoch", "rule", "pair", *KINDS]
-_TRAINING_CODE = ("2.", "3.", "4.", "6.", "7.")  # the sections that decide a network's weights
-_MEASURING_CODE = ("2.", "3.", "4.", "5.", "6.", "8.")  # and those that decide its measurements
+_CODE = zlib.crc32(Path(__file__).read_text(encoding="utf-8").encode())  # as it was when imported
 
 
 class Run:
@@ -2043,114 +2198,125 @@ class Run:
     def snapshots(self, seed: int) -> list[Path]:
         """Where the seed's snapshots go, from epoch 0."""
         epochs = range(self.config.epochs + 1)
-        return [self.out / f"seed-{seed}" / f"epoch-{epoch:03}.pt" for epoch in epochs]
+        return [self._folder(seed) / f"epoch-{epoch:03}.pt" for epoch in epochs]
 
     def model(self, seed: int, epoch: int = -1) -> RSSM:
         """A snapshot as a network on the CPU; by default the last that there is."""
         if seed not in self.config.seeds:
             raise UserError(f"{self.out} has no seed {seed}; it has {list(self.config.seeds)}")
-        saved = {e: path for e, path in enumerate(self.snapshots(seed)) if path.exists()}
+        saved = [each for each, path in enumerate(self.snapshots(seed)) if path.exists()]
         if not saved:
             raise UserError(f"seed {seed} of {self.out} has no snapshots: run `train` first")
-        path = saved.get(epoch if epoch >= 0 else max(saved) + 1 + epoch)
-        if path is None:
-            raise UserError(f"seed {seed} has no epoch {epoch}; it has {list(saved)}")
+        wanted = epoch if epoch >= 0 else saved[-1] + 1 + epoch
+        if wanted not in saved:
+            raise UserError(f"seed {seed} has no epoch {epoch}; it has {saved}")
 
         model = RSSM(self.config.networks, centred=self.config.recipe == "centred")
-        _restore(model, path)
+        self._restore(model, seed, wanted)
         return model
 
     def losses(self, seed: int) -> Array:
         """Training and validation loss (2, epochs so far). Reading them checks every snapshot."""
-        snapshots = map(_load, self.snapshots(seed)[: max(self._reached(seed), 0) + 1])
+        epochs = range(max(self._reached(seed), 0) + 1)
+        snapshots = (self._snapshot(seed, epoch) for epoch in epochs)
         return np.array([(s["train_loss"], s["val_loss"]) for s in snapshots], dtype=float).T
 
     def surprise(self) -> dict[int, Array]:
-        """By seed, (epochs from 0, rules, probes, 3 kinds), with NaN where `probe` has not been."""
-        shape = (self.config.epochs + 1, len(RULES), self.config.probes, len(KINDS))
-        table = {seed: np.full(shape, np.nan) for seed in self.config.seeds}
-        for seed in table:
-            if self._record["format"] == 1 and not (self.out / "cache" / f"seed-{seed}").exists():
-                _read_old_table(self.out / "surprise.csv", seed, table[seed])
-            for epoch in range(self._reached(seed) + 1):
-                measured = self._cached(seed, epoch)
-                if measured is not None:
-                    table[seed][epoch] = measured["surprise"].numpy()
+        """surprise.csv by seed: (epochs from 0, rules, probes, 3 kinds), with NaN for no row."""
+        table = {seed: self._no_surprise() for seed in self.config.seeds}
+        path = self.out / "surprise.csv"
+        try:
+            lines = path.read_text(encoding="utf-8-sig").splitlines() if path.exists() else []
+            for row in csv.DictReader(lines):
+                seed = int(row["seed"])
+                if seed in table and row["rule"] in RULES:
+                    place = int(row["epoch"]), list(RULES).index(row["rule"]), int(row["pair"])
+                    table[seed][place] = [float(row[kind]) for kind in KINDS]
+        except (ValueError, TypeError, LookupError) as error:
+            raise UserError(f"cannot read {path} ({error!r}): delete it, and run `probe`") from None
         return table
+
+    def _no_surprise(self) -> Array:
+        return np.full((self.config.epochs + 1, len(RULES), self.config.probes, len(KINDS)), np.nan)
+
+    def _folder(self, seed: int) -> Path:
+        return self.out / f"seed-{seed}"
 
     def _reached(self, seed: int) -> int:
         """The epoch up to which the seed has every snapshot; -1 if it has none."""
         return len(list(itertools.takewhile(Path.exists, self.snapshots(seed)))) - 1
 
-    def _cache_entry(self, seed: int, epoch: int) -> tuple[Path, list[int]]:
-        """Where a snapshot's measurements go, and checksums of all that they depend on."""
-        snapshot = self.snapshots(seed)[epoch]
-        key = [zlib.crc32(snapshot.read_bytes()), _checksum(_MEASURING_CODE), self.config.probes]
-        return self.out / "cache" / snapshot.relative_to(self.out), key
+    def _snapshot(self, seed: int, epoch: int) -> Results:
+        """What a snapshot holds, if it is this seed's of this run."""
+        path = self.snapshots(seed)[epoch]
+        snapshot = _load(path, {"model", "train_loss", "val_loss"})
+        if "settings" in snapshot or self._record["format"] > 2:
+            if snapshot.get("settings") != self._settings(seed):
+                raise UserError(f"{path} is from another seed or other settings: move it away")
+        return snapshot
 
-    def _cached(self, seed: int, epoch: int) -> Results | None:
-        """A snapshot's measurements, unless they are missing, damaged or out of date."""
-        path, key = self._cache_entry(seed, epoch)
+    def _settings(self, seed: int) -> Results:
+        """All that decides how a seed is trained."""
+        return asdict(self.config) | {"seeds": seed, "probes": None}
+
+    def _restore(self, model: RSSM, seed: int, epoch: int) -> None:
+        weights = self._snapshot(seed, epoch)["model"]
         try:
-            measured = _load(path)
-        except UserError:
-            return None
-        return measured if measured["key"] == key else None
+            model.load_state_dict(weights)
+        except RuntimeError:
+            raise UserError("the model has been edited since training: use a new --out") from None
 
     def _agree_on(self, config: Config) -> None:
         """Write the settings, or hold them against the folder's and add any new seeds."""
         path = self.out / "config.json"
-        trained = any(file.stem != "epoch-000" for file in self.out.glob("seed-*/epoch-*.pt"))
         record = {"format": FORMAT, **asdict(config)}
-        seeds = set(config.seeds)
-
         if path.exists():
-            old_record, old = _read_config(path)
-            if old_record["format"] == 1:
-                config = _as_quick_was(config, old)
-            if trained:
-                _require(self.out, old, config)
-            if _differences(old, config):
-                self._forget_untrained()
+            old = Run(self.out)
+            if _is_trained(self.out) or not old._differences(config):
+                old._require(config)
+                record = old._record | {"seeds": old._seeds_with(config)}
             else:
-                record = old_record
-                seeds |= {seed for seed in old.seeds if (self.out / f"seed-{seed}").exists()}
-        elif trained:
+                old._forget_untrained()
+        elif _is_trained(self.out):
             raise UserError(f"there are snapshots but no {path}: restore it, or choose a new --out")
 
-        for seed in seeds:  # a seed belongs to the run for as long as it has a folder
-            (self.out / f"seed-{seed}").mkdir(exist_ok=True)
-        _write(path, _json(record | {"seeds": sorted(seeds)}))
+        for seed in record["seeds"]:
+            self._folder(seed).mkdir(exist_ok=True)
+        _write(path, _json(record))
+
+    def _seeds_with(self, config: Config) -> list[int]:
+        """A seed belongs to the run for as long as it has a folder."""
+        kept = [seed for seed in self.config.seeds if self._folder(seed).exists()]
+        return sorted({*kept, *config.seeds})
+
+    def _require(self, config: Config) -> None:
+        differences = self._differences(config)
+        if differences:
+            raise UserError(
+                f"{self.out} was made with {differences}: keep that, or use a new --out"
+            )
+
+    def _differences(self, config: Config) -> str:
+        """How a config differs from the folder's, apart from its seeds."""
+        differences = []
+        for name, now in asdict(config).items():
+            was = getattr(self.config, name)
+            quick_then = self._record["format"] == 1 and was == _QUICK_OF_FORMAT_1.get(name)
+            both_quick = quick_then and now == getattr(PRESETS["quick"], name)
+            if name != "seeds" and was != now and not both_quick:
+                differences.append(f"{_flag(name)} {was} (not {now})")
+        return ", ".join(differences)
 
     def _forget_untrained(self) -> None:
         """Remove what earlier settings left, in a folder where nothing has been learned."""
-        for folder in self.out.glob("seed-*/"):
-            with _locked(folder):
-                (folder / "epoch-000.pt").unlink(missing_ok=True)
-                (folder / "resume.pt").unlink(missing_ok=True)
+        for snapshot in self.out.glob("seed-*/epoch-000.pt"):
+            with _locked(snapshot.parent):
+                snapshot.unlink()
         (self.out / "stimuli.npz").unlink(missing_ok=True)
 
 
-def _as_quick_was(config: Config, old: Config) -> Config:
-    """Where `config` has today's quick setting and `old` has that of format 1, keep the old."""
-    for name, was in _QUICK_OF_FORMAT_1.items():
-        asks_for_quick = getattr(config, name) == getattr(PRESETS["quick"], name)
-        if asks_for_quick and getattr(old, name) == was:
-            config = replace(config, **{name: was})
-    return config
-
-
-def _require(out: Path, old: Config, new: Config) -> None:
-    differences = _differences(old, new)
-    if differences:
-        raise UserError(f"{out} was made with {differences}: keep that, or use a new --out")
-
-
-def _differences(old: Config, new: Config) -> str:
-    """How two configs differ, apart from their seeds."""
-    names = [f.name for f in fields(Config) if f.name != "seeds"]
-    values = [(_flag(name), getattr(old, name), getattr(new, name)) for name in names]
-    return ", ".join(f"{flag} {was} (not {now})" for flag, was, now in values if was != now)
+def _is_trained(out: Path) -> bool:
+    return any(path.stem != "epoch-000" for path in out.glob("seed-*/epoch-*.pt"))
 
 
 def _read_config(path: Path) -> tuple[Results, Config]:
@@ -2162,46 +2328,12 @@ def _read_config(path: Path) -> tuple[Results, Config]:
             raise UserError(
                 f"its format {record['format']} is newer than {FORMAT}; upgrade dev_sgd"
             )
-        if record["format"] == 1:
-            record["recipe"] = "plain"
-        return record, Config(**{setting.name: record[setting.name] for setting in fields(Config)})
+        settings = _ADDED_SINCE.get(record["format"], {}) | record
+        return record, Config(**{each.name: settings[each.name] for each in fields(Config)})
     except KeyError as error:
         raise UserError(f"cannot use {path}: it lacks {error}") from None
     except (ValueError, TypeError) as error:
         raise UserError(f"cannot use {path}: {error}") from None
-
-
-def _read_old_table(path: Path, seed: int, table: Array) -> None:
-    """Fill in a seed's surprise from surprise.csv, the only place where format 1 kept it."""
-    if not path.exists():
-        return
-    try:
-        for row in csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()):
-            if int(row["seed"]) == seed and row["rule"] in RULES:
-                place = int(row["epoch"]), list(RULES).index(row["rule"]), int(row["pair"])
-                table[place] = [float(row[kind]) for kind in KINDS]
-    except (ValueError, TypeError, LookupError) as error:
-        raise UserError(f"cannot read {path} ({error!r}): delete it, and run `probe`") from None
-
-
-def _without_comments(source: str) -> str:
-    """Code without docstrings, comments and blank lines, but with its sections' titles."""
-    source = re.sub(r'(?s:""".*?""")|#(?! ====).*', "", source)
-    return "\n".join(line.rstrip() for line in source.splitlines() if line.strip())
-
-
-_CODE = _without_comments(Path(__file__).read_text(encoding="utf-8"))  # as it was when imported
-
-
-def _checksum(sections: tuple[str, ...]) -> int:
-    """A number that changes with the code of these sections."""
-    code = "".join(text for text in _CODE.split("# ==== ") if text.startswith(sections))
-
-    # A notebook can change a constant without touching the file, so their values count too.
-    assigned = re.findall(r"^([A-Z_, ]+)[:=]", code, re.MULTILINE)
-    constants = [globals().get(name) for name in re.findall(r"\w+", " ".join(assigned))]
-    values = json.dumps(constants, default=lambda value: "" if callable(value) else str(value))
-    return zlib.crc32((code + values).encode())
 
 
 def _write(path: Path, data: bytes) -> None:
@@ -2230,30 +2362,27 @@ def _save(path: Path, content: Results) -> None:
     _write(path, buffer.getvalue())
 
 
-def _load(path: Path) -> Results:
-    """What a .pt file holds, on the CPU. Loading runs no pickled code."""
+def _load(path: Path, keys: set[str]) -> Results:
+    """What a .pt file holds, on the CPU."""
     if not path.exists():
         raise UserError(f"there is no {path}: run `train` first")
+    content = None
     with path.open("rb") as file:
         try:
             if zipfile.ZipFile(file).testzip() is None:  # torch.load would miss a flipped bit
-                return torch.load(path, map_location="cpu", weights_only=True)
+                content = torch.load(path, map_location="cpu", weights_only=True)
         except Exception as error:  # damage can show as an error of any class
             if _out_of_memory(error):
                 raise
-    raise UserError(f"{path} is damaged: delete it, and run `train` to make it again")
+    if content is None:
+        raise UserError(f"{path} is damaged: delete it, and run `train` to make it again")
+    if not isinstance(content, dict) or not keys <= content.keys():
+        raise UserError(f"{path} was not written by dev_sgd: move it away")
+    return content
 
 
 def _out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error)
-
-
-def _restore(model: RSSM, path: Path) -> None:
-    weights = _load(path)["model"]
-    try:
-        model.load_state_dict(weights)
-    except RuntimeError:
-        raise UserError(f"the model has been edited since {path}: use a new --out") from None
 
 
 @contextmanager
@@ -2269,7 +2398,7 @@ def _locked(folder: Path, patience: float = 0) -> Iterator[None]:
         yield
 
 
-def _take_lock(file: IO) -> bool:
+def _take_lock(file: Any) -> bool:
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -2286,305 +2415,14 @@ def _take_lock(file: IO) -> bool:
     return True
 
 
-# ==== 12. Figures =================================================================================
-# Nothing here uses pyplot, so no display is needed. Wherever a figure shows a network, it is the
-# first seed's, and a rule's videos are those of its first probe.
+# ==== 15. Train, probe, report ====================================================================
+# The pieces of `experiment`, with a run folder between them. `train` saves the snapshots, and goes
+# on from wherever it was stopped. `probe` and `report` measure them afresh each time.
 
-_COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9"]  # colour-blind safe
-
-
-class _Picture(Figure):
-    """A figure that Jupyter can show by itself."""
-
-    def __init__(self, width: float, height: float) -> None:
-        super().__init__(figsize=(width, height), layout="constrained")
-
-    def _repr_png_(self, dpi: int = 100) -> bytes:
-        buffer = io.BytesIO()
-        self.savefig(buffer, format="png", dpi=dpi)
-        return buffer.getvalue()
-
-
-def show(videos: dict[str, Video]) -> Figure:
-    """Labelled videos as film strips, one above another, with every second frame."""
-    strips = [(label, video) for label, batch in videos.items() for video in _as_uint8(batch)]
-    figure = _Picture(10, 0.2 + len(strips))
-    for row, (label, video) in enumerate(strips):
-        _strip(figure.add_subplot(len(strips), 1, row + 1), video[1::2], label)
-    return figure
-
-
-def plot(results: Results, run: Run | None = None) -> dict[str, Figure]:
-    """The figures of `analyse`'s or `report`'s results, by name. A run adds those with video."""
-    stimuli = make_stimuli(run.config.probes) if run else {}
-    return dict(_figures(results, run, stimuli))
-
-
-def _figures(results: Results, run: Run | None, stimuli: Stimuli) -> dict[str, _Picture]:
-    figures = {"delta_kl": _delta_kl_figure(results), "accuracy": _accuracy_figure(results)}
-    if "val_loss" in results:
-        figures["loss"] = _loss_figure(results)
-    if "predictions" in results:
-        imagined = _imagined_at_five_ages(results, run) if run else {}
-        figures["development"] = _development_figure(results, imagined)
-        figures["tipping_points"] = _tipping_figure(results)
-    if run:
-        model = _first_model(results, run)
-        figures["rules"] = _rules_figure(results, stimuli)
-        for name, title, colour in _styles(results):
-            videos = _first_probe(stimuli, name)
-            figures[f"surprise_{name}"] = _surprise_figure(model, videos, title, colour)
-    return figures
-
-
-def _development_figure(results: Results, imagined: dict[str, Array]) -> _Picture:
-    """What the network imagines, how often it expects a fall, and which theory that is."""
-    layout = [["films", "falls"], ["films", "theory"]] if imagined else [["falls"], ["theory"]]
-    figure = _Picture(10 if imagined else 6, 5.6)
-    axes: Any = figure.subplot_mosaic(layout)  # type: ignore[arg-type]
-    _falls_panel(axes["falls"], results)
-    _theory_panel(axes["theory"], results)
-
-    if imagined:
-        rows = [_side_by_side(video[3::4]) for video in imagined.values()]
-        axes["films"].imshow(np.vstack(rows))
-        middles = (np.arange(len(rows)) + 0.5) * len(rows[0])
-        axes["films"].set_yticks(middles, list(imagined))
-        axes["films"].tick_params(length=0)
-        axes["films"].set(title="What it imagines", xticks=[], xlabel="time →", frame_on=False)
-    return figure
-
-
-def _falls_panel(ax: Axes, results: Results) -> None:
-    predictions = results["predictions"]
-    no_block = np.logical_not(predictions["draws_block"])
-    for (name, falls), colour in zip(predictions["falls"].items(), itertools.cycle(_COLOURS)):
-        mean = np.ma.array(falls, mask=no_block).mean(axis=0)
-        really_falls = name in list(THEORIES.values())[-1]
-        style = "-" if really_falls else "--"
-        ax.plot(results["epochs"], mean, style, color=colour, linewidth=2, label=name)
-    ax.set(title="How often it expects a fall", ylabel="mean over seeds", ylim=(-0.03, 1.03))
-    ax.legend(title="dashed: should stay", fontsize="small")
-    _epoch_axis(ax, results)
-
-
-def _theory_panel(ax: Axes, results: Results) -> None:
-    colours = dict(zip(THEORIES, itertools.cycle(["darkgray", *_COLOURS])))
-    theories = results["predictions"]["theory"]
-    for row, seed in enumerate(theories):
-        fills = [colours.get(theory, "whitesmoke") for theory in seed]
-        ax.barh(row, 1, left=np.array(results["epochs"]) - 0.5, color=fills)
-
-    # A baby's stages, at equal widths, are also the key to the colours.
-    across = ax.get_yaxis_transform()  # x from 0 to 1, and y in rows
-    width = 1 / len(colours)
-    for i, (theory, colour) in enumerate(colours.items()):
-        ax.barh(-1.2, width, left=i * width, color=colour, transform=across)
-        ax.text((i + 0.5) * width, -1.2, theory, ha="center", va="center", transform=across)
-
-    seeds = results.get("seeds", range(len(theories)))
-    ax.set_yticks([-1.2, *range(len(theories))], ["a baby", *(f"seed {seed}" for seed in seeds)])
-    ax.set(title="The theory that fits (pale: none)", ylim=(len(theories) - 0.5, -1.7))
-    _epoch_axis(ax, results)
-
-
-def _tipping_figure(results: Results) -> _Picture:
-    figure = _Picture(7.5, 4.2)
-    ax = figure.subplots()
-    predictions = results["predictions"]
-    for (name, points), colour in zip(predictions["tipping_points"].items(), _COLOURS):
-        points = np.ma.masked_invalid(np.array(points, dtype=float))
-        _seed_curves(ax, results["epochs"], points, colour, name)
-        ax.axhline(predictions["true_tipping_points"][name], color=colour, linestyle="--")
-    ax.set_title("Support that a block is thought to need (dashed: the truth; faint: seeds)")
-    ax.set(ylabel=f"share of the base ({_LEAST_SUPPORT}: it never falls)", ylim=(0.05, 1))
-    ax.legend(loc="upper right", ncols=3)
-    _epoch_axis(ax, results)
-    return figure
-
-
-def _delta_kl_figure(results: Results) -> _Picture:
-    """The paper's Fig. 3: a line through the mean over seeds, and around it the seeds."""
-    figure = _Picture(7.5, 4.6)
-    ax = figure.subplots()
-    epochs = results["epochs"][1:]
-    for name, title, colour in _styles(results):
-        curves = np.array(results["rules"][name]["delta_kl"])[:, 1:]
-        fit = _fit(curves.mean(axis=0))
-        ax.plot(epochs, curves.T, color=colour, alpha=0.4, linewidth=0.7)
-        label = f"{title}: slope {fit['slope']:.3g}"
-        ax.plot(epochs, fit["band"].mean(axis=0), color=colour, linewidth=2, label=label)
-        ax.fill_between(epochs, *fit["band"], color=colour, alpha=0.25, linewidth=0)
-    ax.set(xlabel="epoch", ylabel="delta KL: violated - expected")
-    ax.locator_params(axis="x", integer=True)
-    ax.set_title("OLS fits with their 95% bands (thin: each seed)")
-    ax.legend(loc="upper left")
-    return figure
-
-
-def _accuracy_figure(results: Results) -> _Picture:
-    figure = _Picture(10, 4.2)
-    left, right = figure.subplots(1, 2, sharey=True)
-    for ax, key, rival in ((left, "accuracy", "expected"), (right, "control_accuracy", "control")):
-        for name, title, colour in _styles(results):
-            _seed_curves(
-                ax, results["epochs"], np.array(results["rules"][name][key]), colour, title
-            )
-        ax.axhline(0.5, color="gray", linestyle=":", label="chance")
-        ax.set(title=f"Violated surprises more than {rival}", ylim=(-0.02, 1.02))
-        _epoch_axis(ax, results)
-    left.set_ylabel("share of probes (faint: each seed)")
-    right.legend(loc="lower right")
-    return figure
-
-
-def _loss_figure(results: Results) -> _Picture:
-    figure = _Picture(7, 4)
-    ax = figure.subplots()
-    epochs = results["epochs"]
-    _seed_curves(ax, epochs, np.array(results["train_loss"], dtype=float), "silver", "training")
-    _seed_curves(ax, epochs, np.array(results["val_loss"]), "black", "validation")
-    ax.set(xlabel="epoch", ylabel="loss per clip (nats; faint: each seed)", yscale="log")
-    ax.legend()
-    return figure
-
-
-def _rules_figure(results: Results, stimuli: Stimuli) -> _Picture:
-    """The paper's Fig. 1A: each scene as it starts, and how its three videos end."""
-    styles = _styles(results)
-    figure = _Picture(2.2 * len(styles), 6.8)
-    columns = figure.subplots(4, len(styles), squeeze=False).T
-    for (top, *rest), (name, title, colour) in zip(columns, styles):
-        videos = _first_probe(stimuli, name)
-        top.set_title(title, color=colour, weight="bold")
-        _strip(top, videos[0, :1], "start")
-        for ax, video, kind in zip(rest, videos, KINDS):
-            _strip(ax, video[-1:], f"{kind} end")
-    return figure
-
-
-def _surprise_figure(model: RSSM, videos: Array, title: str, colour: str) -> _Picture:
-    """The paper's Figs. 2, 4, 5 and 6. Like them, it leaves out the first three frames."""
-    first = 3
-    figure = _Picture(11, 5)
-    top, *rows = figure.subplots(4, height_ratios=[3, 1, 1, 1])
-    for surprise, kind, ink in zip(model.surprise(videos), KINDS, ("black", colour, "silver")):
-        top.plot(range(first, FRAMES), surprise[first:], "o-", color=ink, label=kind)
-    top.axvline(RELEASE - 0.5, color="gray", linestyle=":", label="the block is let go")
-    top.set(title=title, xlabel="frame", ylabel="surprise (nats)")
-    top.set(xticks=range(FRAMES), xlim=(first - 0.5, FRAMES - 0.5))
-    top.legend(ncols=2)
-
-    expected, violated, _ = videos
-    imagined = model.imagine(violated[None])[0]
-    _strip(rows[0], expected[first:], "expected")
-    _strip(rows[1], violated[first:], "violated")
-    _strip(rows[2], imagined[first:], "imagined")
-    return figure
-
-
-def _animation(results: Results, model: RSSM, stimuli: Stimuli) -> bytes:
-    """A GIF of expected beside violated, with the surprise adding up as they play."""
-    styles = _styles(results)
-    figure = _Picture(2.6 * len(styles), 3.2)
-    tops, bottoms = figure.subplots(2, len(styles), squeeze=False, sharey="row")
-
-    panels = []
-    for top, bottom, (name, title, colour) in zip(tops, bottoms, styles):
-        pair = _first_probe(stimuli, name)[:2]
-        surprise = model.surprise(pair).numpy()
-        surprise[:, :RELEASE] = 0
-        totals = surprise.cumsum(axis=1)
-
-        top.set_title(title, color=colour, weight="bold")
-        image = _strip(top, pair[:, 0], "")
-        bars = bottom.bar(KINDS[:2], totals[:, -1], color=["black", colour])
-        bottom.margins(y=0.2)  # room for the numbers
-        panels.append((pair, totals, image, bars, bottom.bar_label(bars, fmt="%.0f")))
-    bottoms[0].set_ylabel("surprise (nats)")
-
-    def play(frame: int) -> list:
-        for pair, totals, image, bars, labels in panels:
-            image.set_data(_side_by_side(pair[:, frame]))
-            for bar, label, total in zip(bars, labels, totals[:, frame]):
-                bar.set_height(total)
-                label.set_text(f"{total:.0f}")
-                label.xy = (label.xy[0], total)
-        return []
-
-    figure.draw_without_rendering()  # lay it out once, not for every frame
-    figure.set_layout_engine(None)
-    with TemporaryDirectory() as folder:  # an animation can be saved only to a file
-        path = Path(folder, "animation.gif")
-        FuncAnimation(figure, play, frames=FRAMES).save(path, writer="pillow", fps=6, dpi=100)
-        return path.read_bytes()
-
-
-def _imagined_at_five_ages(results: Results, run: Run) -> dict[str, Array]:
-    """One lopsided block, as the first seed imagines it over training, and as it really falls."""
-    truth = _as_uint8(draw(film(sample_scenes(1, ranges=LOPSIDED))))
-    last = results["epochs"][-1]
-    ages = [0, *(round(last**power) for power in (0.3, 0.5, 0.7, 1))]  # even on a log scale
-    videos = {}
-    for epoch in ages:
-        model = _first_model(results, run, epoch)
-        videos[f"epoch {epoch}"] = model.predict(truth[:, :RELEASE])[0]
-    return videos | {"truth": truth[0]}
-
-
-def _first_model(results: Results, run: Run, epoch: int = -1) -> RSSM:
-    return run.model(results.get("seeds", run.seeds)[0], results["epochs"][epoch])
-
-
-def _first_probe(stimuli: Stimuli, name: str) -> Array:
-    return np.stack([stimuli[f"{name}_{kind}"][0] for kind in KINDS])
-
-
-def _styles(results: Results) -> list[tuple[str, str, str]]:
-    """Each rule's name, title and colour."""
-    pairs = zip(results["rules"].items(), itertools.cycle(_COLOURS))
-    return [(name, f"{name} ({rule['months']:g} months)", colour) for (name, rule), colour in pairs]
-
-
-def _seed_curves(ax: Axes, epochs: list[int], curves: Array, colour: str, label: str) -> None:
-    """Curves (seeds, epochs), faintly, and their mean."""
-    ax.plot(epochs, curves.T, color=colour, alpha=0.25, linewidth=0.7)
-    ax.plot(epochs, curves.mean(axis=0), color=colour, linewidth=2, label=label)
-
-
-def _epoch_axis(ax: Axes, results: Results) -> None:
-    """Most happens early, so the early epochs get more room."""
-    last = results["epochs"][-1]
-    planned = results["config"]["epochs"] if "config" in results else last
-    ticks = [0, 2, 5, 10, 20, 40, 80, 200, 500, 1000, 2000, 5000]
-    ticks = [tick for tick in ticks if tick == 0 or tick >= last / 40]
-    ax.set_xscale("asinh", linear_width=max(planned / 10, 4))
-    ax.set_xticks(ticks, [str(tick) for tick in ticks])
-    ax.set_xticks([], minor=True)
-    ax.set(xlim=(0, last), xlabel="epoch (early ones stretched)")
-
-
-def _strip(ax: Axes, frames: Array, label: str) -> Any:
-    ax.set(xticks=[], yticks=[], ylabel=label, frame_on=False)
-    return ax.imshow(_side_by_side(frames))
-
-
-def _side_by_side(frames: Array) -> Array:
-    """Frames (T, 64, 64, 3) as one wide picture, each in a white border."""
-    border = [(0, 0), (1, 1), (1, 1), (0, 0)]  # a pixel before and after the rows and the columns
-    bordered = np.pad(frames, border, constant_values=255)
-    return np.hstack(list(bordered))
-
-
-# ==== 13. Stages ==================================================================================
-# `train` saves the snapshots, `probe` measures them, and `report` sums up. Each goes on from
-# wherever it was stopped. Their work is cut into jobs that take turns on a few threads. Torch
-# computes outside Python's global lock, so threads use every core; and unlike processes, they share
-# the clips and cannot outlive the program.
-
-_MOST_WORKERS = 8  # more would add memory, and mostly wait for Python's lock
-_PATIENCE = 6  # seconds of silence before a line of progress
-_OLDER = "These networks are older than the code: its world, model or training has been edited."
+_MOST_THREADS = 8  # more would add memory, and mostly wait for Python's lock
+_PATIENCE = 6  # seconds between lines of progress
+_OLDER = "dev_sgd.py has changed since training."
+_Measured = dict[tuple[int, int], Results]  # by seed and epoch
 
 
 def train(
@@ -2595,336 +2433,176 @@ def train(
     until: int | None = None,
 ) -> None:
     """Train whichever of the run's seeds are not finished, or only up to the epoch `until`."""
-    _train(_Lab(run, device), float32, compile, until, and_measure=False)
+    config = run.config
+    last = config.epochs
+    if until is not None:
+        last = min(_checked_value("--until", until, int, (0, math.inf)), last)
+    device = _checked_device(device)
+    if compile:
+        _check_compiler(device)
+
+    with ExitStack() as locks:
+        jobs = []
+        work = 0  # clips
+        for seed in run.seeds:
+            locks.enter_context(_locked(run._folder(seed)))
+            model = make_model(config, seed, device)
+            model.mixed &= not float32
+            if compile:
+                model.encoder.forward = torch.compile(model.encoder.forward)  # type: ignore
+                model.decode = torch.compile(model.decode)  # type: ignore
+            optimizer = make_optimizer(model, config)
+
+            epochs = range(_resume(run, seed, model, optimizer), last + 1)
+            if not epochs:
+                _say(f"seed {seed} is already trained")
+                continue
+            _say(f"seed {seed} is being trained on {device}, from epoch {epochs[0]}")
+            jobs.append(partial(_train_seed, run, seed, model, optimizer, epochs))
+            for epoch in epochs:
+                work += config.val_size + config.train_size * (1 if epoch > 0 else config.stills)
+
+        # Nothing was refused, so any new seeds join the run, if it still has our settings.
+        Run(run.out)._require(config)
+        run.config = Run(run.out, replace(config, seeds=tuple(run.seeds))).config
+        if not jobs:
+            return
+
+        if config.pool < config.train_size:
+            _say(
+                f"--pool {config.pool} is less than an epoch, and is raised to {config.train_size}"
+            )
+        _say("simulating ...")
+        clips = film(training_scenes(config), device)
+        held_out = film(validation_scenes(config), device)
+
+        # A thread for each seed, however few the cores: the system shares them out, and all end
+        # together. But the compiler works in one thread at a time.
+        jobs = [partial(job, clips, held_out) for job in jobs]
+        _in_threads("training", jobs, work, 1 if compile else len(jobs), config, device)
+
+
+def _train_seed(
+    run: Run,
+    seed: int,
+    model: RSSM,
+    optimizer: torch.optim.Optimizer,
+    epochs: range,
+    clips: Clips,
+    held_out: Clips,
+    watch: Callable,
+) -> None:
+    config = run.config
+    watch(model)
+    for epoch in epochs:
+        loss = None
+        if epoch > 0:
+            loss = train_epoch(model, optimizer, clips, config, seed, epoch)
+        else:
+            _set_aside(run._folder(seed))
+            learn_to_see(model, clips, config, seed)
+
+        val_loss = _validate(model, held_out, config)
+        if not math.isfinite(val_loss + (loss or 0)):
+            raise UserError(
+                f"seed {seed}'s loss is not finite in epoch {epoch}, which is not saved: "
+                "try a lower --lr, with a new --out if any epoch was saved"
+            )
+
+        snapshot = {
+            "model": {name: weight.cpu() for name, weight in model.state_dict().items()},
+            "train_loss": loss,
+            "val_loss": val_loss,
+            "settings": run._settings(seed),
+            "code": _CODE,
+        }
+        _save(run.snapshots(seed)[epoch], snapshot)
+        resume = run._folder(seed) / "resume.pt"
+        if epoch < config.epochs:
+            _save(resume, {"epoch": epoch, "state": optimizer.state_dict()["state"]})
+        else:
+            resume.unlink(missing_ok=True)
+
+        if epoch > 0:
+            losses = f"loss {loss:.0f}  validation {val_loss:.0f}"
+            _say(f"seed {seed}  epoch {epoch}/{config.epochs}  {losses}")
+
+
+def _validate(model: RSSM, held_out: Clips, config: Config) -> float:
+    """The mean loss of the held-out clips, with the same noise every time."""
+    device = held_out.poses.device
+    rng = torch.Generator(device).manual_seed(0)
+    parts = torch.arange(len(held_out.poses)).split(_clips_at_once(config, device))
+    with _measuring(model):
+        losses = [-elbo(model, draw(held_out.pick(part)), config, rng) for part in parts]
+    return torch.cat(losses).mean().item()
+
+
+def _resume(run: Run, seed: int, model: RSSM, optimizer: torch.optim.Optimizer) -> int:
+    """Put model and optimiser back as the seed left them. Returns the next epoch."""
+    for leftover in run._folder(seed).glob(".*.part"):
+        leftover.unlink()
+
+    # Reading the snapshots names a damaged or a foreign one now, and not hours later.
+    epoch = run._reached(seed)
+    codes = {run._snapshot(seed, each).get("code") for each in range(epoch + 1)}
+
+    if epoch < run.config.epochs:
+        path = run._folder(seed) / "resume.pt"
+        saved: Results = _load(path, {"epoch", "state"}) if path.exists() else {"epoch": 0}
+        if not 0 < saved["epoch"] <= epoch:  # no epoch was finished, or a snapshot was deleted
+            return 0
+        epoch = saved["epoch"]
+        run._restore(model, seed, epoch)
+        _check_optimizer(optimizer, saved["state"], path)
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
+
+    if codes != {_CODE}:
+        _say(f"seed {seed}: {_OLDER}")
+    return epoch + 1
+
+
+def _set_aside(folder: Path) -> None:
+    """Before a seed starts again, move its earlier training away, so that two are never mixed."""
+    (folder / "resume.pt").unlink(missing_ok=True)
+    earlier = sorted(folder.glob("epoch-*.pt"))
+    if earlier and earlier[-1].stem != "epoch-000":
+        attic = Path(mkdtemp(prefix="replaced-", dir=folder))
+        for path in earlier:
+            path.rename(attic / path.name)
+        _say(f"the earlier snapshots are now in {attic}")
 
 
 def probe(run: Run, device: str | None = None) -> None:
-    """Measure every snapshot that needs it, and export surprise.csv."""
-    _probe(_Lab(run, device))
+    """Give every snapshot the paper's test, and export surprise.csv and stimuli.npz."""
+    stimuli = make_stimuli(run.config.probes)
+    _export_surprise(run, _measure(run, stimuli, {}, _checked_device(device)))
+    _export_stimuli(run, stimuli)
 
 
 def report(run: Run, copy_to: str | Path | None = None, device: str | None = None) -> Results:
     """Probe, and write results.json and the figures, in the run folder and perhaps `copy_to`."""
-    return _report(_Lab(run, device), copy_to)
+    device = _checked_device(device)
+    stimuli = make_stimuli(run.config.probes)
+    measured = _measure(run, stimuli, make_questions(), device)
+    results = _results(run, measured, stimuli, device)
 
+    # The report of a finished run is not given up for that of an unfinished one.
+    out = run.out
+    earlier = _earlier_results(out)
+    if earlier and earlier.get("finished", True) and not results["finished"]:
+        out = out / "unfinished"
 
-class _Step(NamedTuple):
-    """What a job says when it pauses."""
-
-    work: float  # done since it last paused
-    news: str = ""
-
-
-class _Lab:
-    """What the stages share: a run, a device, the workers, and materials that are made once."""
-
-    def __init__(self, run: Run, device: str | None) -> None:
-        self.run = run
-        self.device = _use_device(device)
-        self.threads = _threads_per_network(run.config)
-        cores = torch.get_num_threads() if self.device.type == "cpu" else self.threads
-        self.workers = min(cores // self.threads, _MOST_WORKERS)
-        if hasattr(os, "sysconf"):  # not on Windows
-            gigabytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 10**9
-            self.workers = max(min(self.workers, gigabytes - 1), 1)  # one each, and one to share
-        torch.empty(8_000_000)  # once 32 MB is freed, Linux's malloc reuses its pages
-
-    @cached_property
-    def tests(self) -> tuple[Stimuli, dict[str, Clips]]:
-        tasks: list[Callable] = [partial(_compact_stimuli, self.run.config.probes), _questions]
-        stimuli, questions = self.do("drawing the test videos", tasks, one_by_one=True)
-        return stimuli, questions
-
-    @cached_property
-    def clips(self) -> tuple[Clips, Clips]:
-        """For training, and for validation."""
-        parts = _in_parts(training_scenes(self.run.config), _SCENES_AT_ONCE)
-        parts.append(validation_scenes(self.run.config))
-        tasks = [partial(film, part) for part in parts]
-        *pool, held_out = self.do("simulating", tasks, one_by_one=True)
-        return _joined(pool), held_out
-
-    def do(self, label: str, tasks: Sequence[Callable], one_by_one: bool = False) -> Any:
-        """Call the functions, side by side or one by one. Returns their results in a list.
-
-        Simulations go one by one: in their many small steps, two would fight for Python's lock.
-        """
-        results = [None] * len(tasks)
-
-        def job(i: int) -> Iterator[_Step]:
-            results[i] = tasks[i]()
-            yield _Step(work=1)
-
-        jobs = [job(i) for i in range(len(tasks))]
-        if one_by_one:
-            jobs = [itertools.chain(*jobs)]
-        self.take_turns(label, deque(jobs), work=len(tasks))
-        return results
-
-    def take_turns(self, label: str, waiting: deque[Iterator[_Step]], work: float) -> None:
-        """Advance the jobs a step at a time, until all have ended. A job may add others."""
-        progress = _Progress(label, work)
-        running: dict[futures.Future, Iterator[_Step]] = {}
-        pool = futures.ThreadPoolExecutor(self.workers, initializer=self._start_worker)
-        with _threads(self.threads), pool:
-            while waiting or running:
-                while waiting and len(running) < self.workers:
-                    job = waiting.popleft()
-                    running[pool.submit(next, job, None)] = job
-
-                paused, _ = futures.wait(running, timeout=1, return_when=futures.FIRST_COMPLETED)
-                progress.add(_Step(work=0))
-                for future in paused:
-                    job = running.pop(future)
-                    step = future.result()  # a job's error is raised here
-                    if step is not None:
-                        progress.add(step)
-                        waiting.append(job)
-
-    def _start_worker(self) -> None:
-        """Each thread has its own copy of these settings."""
-        torch.set_num_threads(self.threads)
-        torch.set_flush_denormal(True)
-        _use_device(str(self.device))
-
-
-class _Progress:
-    """Prints the jobs' news with the time left, and a line of its own if they are long silent."""
-
-    def __init__(self, label: str, work: float) -> None:
-        self.label = label
-        self.work = work
-        self.done = 0.0
-        self.began = self.last_line = time.monotonic()
-        print(f"{label} ...", flush=True)
-
-    def add(self, step: _Step) -> None:
-        self.done += step.work
-        now = time.monotonic()
-        if step.news or now > self.last_line + _PATIENCE:
-            line = step.news or f"{self.label} ..."
-            if self.done:
-                left = (now - self.began) * max(self.work / self.done - 1, 0)
-                line += f"  {timedelta(seconds=round(left))} left"
-            print(line, flush=True)
-            self.last_line = now
-
-
-def _compact_stimuli(probes: int) -> Stimuli:
-    """`make_stimuli` in a third of the memory: a still video keeps only one frame."""
-    stimuli = {}
-    for name, videos in _each_stimulus(probes):
-        if (videos == videos[:, :1]).all():
-            videos = np.broadcast_to(videos[:, :1].copy(), videos.shape)
-        stimuli[name] = videos
-    return stimuli
-
-
-def _use_device(name: str | None) -> torch.device:
-    """Choose the device, and see that it works."""
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        device = torch.ones(1, device=name).device  # "cuda" gets its number here
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        torch.ones(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = _first_line(error)
-        raise UserError(f"--device {name} does not work here ({cause}); try --device cpu") from None
-    return device
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
-def _train(lab: _Lab, float32: bool, compile: bool, until: int | None, and_measure: bool) -> None:
-    """Train the seeds side by side. With `and_measure`, each new snapshot is measured at once."""
-    run, config = lab.run, lab.run.config
-    last = config.epochs if until is None else min(until, config.epochs)
-    if last < 0:
-        raise UserError(f"--until must be an epoch, 0 or more, not {until}")
-    if compile:
-        _check_compiler(lab.device)
-        lab.workers = 1  # the compiler works in one thread at a time
-
-    jobs: deque[Iterator[_Step]] = deque()
-    work = 0.0  # counted in training clips; a validation clip is about a third of one
-    measuring_work = 2 * config.probes if and_measure else 0
-
-    def measure(seed: int, epoch: int) -> Iterator[_Step]:
-        _measure(lab, *lab.tests, seed, epoch)
-        yield _Step(measuring_work)
-
-    def train_seed(seed: int, model: RSSM, adam: Any, epochs: range) -> Iterator[_Step]:
-        for epoch in epochs:
-            yield from _train_and_save(run, seed, epoch, model, adam, *clips)
-            if and_measure:
-                jobs.append(measure(seed, epoch))
-
-    with ExitStack() as locks:
-        for seed in run.seeds:
-            locks.enter_context(_locked(run.snapshots(seed)[0].parent))
-            model = _untrained(config, seed, lab.device, float32)
-            adam = _optimizer(model, config)
-            epochs = range(_resume(run, seed, model, adam), last + 1)
-            if not epochs:
-                print(f"seed {seed} is already trained", flush=True)
-                continue
-
-            print(f"seed {seed} is being trained on {lab.device}, from epoch {epochs[0]}")
-            if compile:
-                model._encode = torch.compile(model._encode)  # type: ignore[method-assign]
-                model.decode = torch.compile(model.decode)  # type: ignore[method-assign]
-            jobs.append(train_seed(seed, model, adam, epochs))
-            work += config.train_size * sum(epoch > 0 for epoch in epochs)
-            work += (config.val_size / 3 + measuring_work) * len(epochs)
-
-        _require(run.out, Run(run.out).config, config)  # they could change until we held the locks
-        if jobs:
-            clips = [Clips(*(x.to(lab.device) for x in part)) for part in lab.clips]
-            lab.take_turns("training", jobs, work)
-
-    # This reads every snapshot, and so also names a damaged one. Measuring does both by itself.
-    if not and_measure:
-        paths = [path for seed in run.seeds for path in run.snapshots(seed) if path.exists()]
-        tasks = [partial(_is_older, path) for path in paths]
-        if any(lab.do("checking the snapshots", tasks)):
-            print(_OLDER)
-
-
-def _resume(run: Run, seed: int, model: RSSM, adam: torch.optim.Adam) -> int:
-    """Put model and optimizer back as the seed left them. Returns the next epoch."""
-    folder = run.snapshots(seed)[0].parent
-    for leftover in folder.glob("*.part"):
-        leftover.unlink()
-
-    # resume.pt holds the optimizer's state, and goes when the seed is finished.
-    reached = run._reached(seed)
-    if not (folder / "resume.pt").exists():
-        return reached + 1 if reached == run.config.epochs else 0
-    saved = _load(folder / "resume.pt")
-    if saved["epoch"] > reached:  # an earlier snapshot has been deleted
-        return 0
-
-    _restore(model, run.snapshots(seed)[saved["epoch"]])
-    adam.load_state_dict(adam.state_dict() | {"state": saved["state"]})
-    return saved["epoch"] + 1
-
-
-def _train_and_save(
-    run: Run, seed: int, epoch: int, model: RSSM, adam: Any, pool: Clips, held_out: Clips
-) -> Iterator[_Step]:
-    """One epoch: train, validate and save. Epoch 0 has no training."""
-    config = run.config
-    sums = pool.poses.new_zeros(2)  # kept on the device, so that no step waits for it
-    if epoch > 0:
-        steps = math.ceil(config.train_size / config.batch_size)
-        for batch_sums in _train_epoch(model, adam, pool, config, seed, epoch):
-            sums += batch_sums
-            yield _Step(config.train_size / steps)
-    loss, kl = (sums / config.train_size).tolist()
-
-    val_loss = 0.0
-    for losses in _validate(model, held_out, config):
-        val_loss += losses.sum().item() / config.val_size
-        yield _Step(len(losses) / 3)
-    if not math.isfinite(loss + val_loss):
-        raise UserError(
-            f"seed {seed}'s loss is not finite in epoch {epoch}, which is not saved: "
-            "try a lower --lr, with a new --out if any epoch was saved"
-        )
-
-    path = run.snapshots(seed)[epoch]
-    snapshot = {
-        "model": {name: weight.cpu() for name, weight in model.state_dict().items()},
-        "train_loss": loss if epoch > 0 else None,
-        "val_loss": val_loss,
-        "code": _checksum(_TRAINING_CODE),
-    }
-    _save(path, snapshot)
-    if epoch < config.epochs:
-        _save(path.with_name("resume.pt"), {"epoch": epoch, "state": adam.state_dict()["state"]})
-    else:
-        path.with_name("resume.pt").unlink(missing_ok=True)
-
-    if epoch > 0:
-        scores = f"loss {loss:.0f}  KL {kl:.1f}  validation {val_loss:.0f}"
-        yield _Step(0, news=f"seed {seed}  epoch {epoch}/{config.epochs}  {scores}")
-
-
-def _is_older(snapshot: Path) -> bool:
-    return _load(snapshot).get("code") != _checksum(_TRAINING_CODE)
-
-
-def _check_compiler(device: torch.device) -> None:
-    print("trying the compiler", flush=True)
-    try:
-        torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
-    except RuntimeError as error:
-        raise UserError(f"--compile does not work here ({_first_line(error)})") from None
-
-
-def _measure(lab: _Lab, stimuli: Stimuli, questions: dict, seed: int, epoch: int) -> Results:
-    """Give one snapshot both tests, and cache all that a report needs of it."""
-    path, key = lab.run._cache_entry(seed, epoch)
-    snapshot = _load(lab.run.snapshots(seed)[epoch])
-    model = lab.run.model(seed, epoch).to(lab.device)
-
-    scores = evaluate(model.surprise, stimuli)
-    measured = {name: snapshot.get(name) for name in ("train_loss", "val_loss", "code")}
-    measured["surprise"] = torch.tensor(np.stack([rule["surprise"] for rule in scores.values()]))
-    measured["answers"] = _ask_network(model, questions)
-    _save(path, measured | {"key": key})
-    return measured
-
-
-def _probe(lab: _Lab) -> dict[tuple[int, int], Results]:
-    """Returns every snapshot's measurements, by seed and epoch."""
-    run = lab.run
-    snapshots = [(seed, epoch) for seed in run.seeds for epoch in range(run._reached(seed) + 1)]
-    if not snapshots:
-        raise UserError(f"{run.out} has no snapshots: run `train` first")
-
-    cached = lab.do("reading the cache", [partial(run._cached, *which) for which in snapshots])
-    measured = dict(zip(snapshots, cached))
-    missing = [which for which in snapshots if measured[which] is None]
-    if missing:
-        tasks = [partial(_measure, lab, *lab.tests, *which) for which in missing]
-        measured.update(zip(missing, lab.do(f"probing {len(missing)} snapshots", tasks)))
-
-    lab.do("writing surprise.csv", [partial(_export_surprise, run)])
-    return measured
-
-
-def _export_surprise(run: Run) -> None:
-    text = io.StringIO()
-    rows = csv.writer(text, lineterminator="\n")
-    rows.writerow(_COLUMNS)
-    names = list(RULES)
-    for seed, table in run.surprise().items():
-        for epoch, rule, pair in np.argwhere(~np.isnan(table[..., 0])).tolist():
-            nats = [f"{total:.6f}" for total in table[epoch, rule, pair].tolist()]
-            rows.writerow([seed, epoch, names[rule], pair, *nats])
-    _write(run.out / "surprise.csv", text.getvalue().encode())
-
-
-def _report(lab: _Lab, copy_to: str | Path | None) -> Results:
-    run = lab.run
-    reached = {seed: run._reached(seed) for seed in run.seeds}  # as of now: training may go on
-    seeds = [seed for seed in run.seeds if reached[seed] >= _MIN_EPOCHS]
-    if not seeds:
-        raise UserError(f"no seed of {run.out} has {_MIN_EPOCHS} epochs yet: run `train` first")
-    results = _results(lab, seeds, last=min(reached[seed] for seed in seeds))
-
-    stimuli, _ = lab.tests
-    (pictures,) = lab.do("drawing the figures", [lambda: _picture_files(results, run, stimuli)])
-    _publish(run.out / "figures", pictures)
-    _write(run.out / "results.json", _json(results))
+    _say("drawing the figures ...")
+    pictures = _picture_files(results, run, stimuli)
+    _publish(results, pictures, out, out / "figures")
     if copy_to:
-        _publish(Path(copy_to).expanduser(), pictures | {"results.json": _json(results)})
+        copy_to = Path(copy_to).expanduser()
+        _publish(results, pictures, copy_to, copy_to)
+    _or_warn(_export_surprise, run, measured)
+    _or_warn(_export_stimuli, run, stimuli)
 
-    print(f"\nThe figures are in {run.out / 'figures'}, and all the numbers in results.json.\n")
+    print(f"\nThe figures are in {out / 'figures'}, and all the numbers in results.json.\n")
     print(summarise(results))
     if not results["finished"]:
         print(f"\nUnfinished: this is up to epoch {results['epochs'][-1]} of {run.config.epochs}.")
@@ -2935,39 +2613,71 @@ def _report(lab: _Lab, copy_to: str | Path | None) -> Results:
     return results
 
 
-def _results(lab: _Lab, seeds: list[int], last: int) -> Results:
-    """All that goes into results.json."""
-    run = lab.run
-    measured = _probe(lab)
-    stimuli, _ = lab.tests
-    pool, held_out = lab.clips
+def _measure(run: Run, stimuli: Stimuli, questions: dict[str, Clips], device: str) -> _Measured:
+    """Test every snapshot. With no questions, give only the paper's test."""
+    snapshots = []
+    for seed in run.seeds:
+        saved = [epoch for epoch, path in enumerate(run.snapshots(seed)) if path.exists()]
+        gap = run._reached(seed) + 1
+        if len(saved) > gap:
+            missing = run.snapshots(seed)[gap]
+            raise UserError(f"{missing} is missing: restore it, or `train` that seed again")
+        snapshots += [(seed, epoch) for epoch in saved]
+    if not snapshots:
+        raise UserError(f"{run.out} has no snapshots: run `train` first")
 
-    def by_seed_and_epoch(key: str) -> list[list[Any]]:
-        return [[measured[seed, epoch][key] for epoch in range(last + 1)] for seed in seeds]
+    def measure(seed: int, epoch: int, watch: Callable) -> Results:
+        measured = run._snapshot(seed, epoch) | {"model": None}  # the losses, without the weights
+        model = run.model(seed, epoch).to(device)
+        watch(model)
+        measured["scores"] = evaluate(model.surprise, stimuli)
+        if questions:
+            measured["answers"] = ask(model.predict, questions)
+        return measured
 
-    models = [run.model(seed, last).to(lab.device) for seed in seeds]
-    tasks: list[Callable] = [lambda: evaluate(familiarity(pool), stimuli)]
-    tasks += [partial(_open_loop, model, held_out) for model in models]
-    familiar, *open_loop = lab.do("testing familiarity and foresight", tasks)
+    jobs = [partial(measure, seed, epoch) for seed, epoch in snapshots]
+    videos = sum(map(len, stimuli.values())) + sum(len(q.poses) for q in questions.values())
+    cores = torch.get_num_threads()
+    done = _in_threads("probing", jobs, videos * len(jobs), cores, run.config, device)
+    return dict(zip(snapshots, done))
 
-    surprise = [torch.stack(seed).numpy() for seed in by_seed_and_epoch("surprise")]
-    analysis = analyse(surprise, by_seed_and_epoch("answers"), familiar)
-    for name, share in _exposure(training_scenes(run.config), pool).items():
-        analysis["rules"][name]["exposure"] = share
+
+def _results(run: Run, measured: _Measured, stimuli: Stimuli, device: str) -> Results:
+    """All that goes into results.json: the seeds with enough epochs, as far as all have come."""
+    reached = {seed: epoch for seed, epoch in measured if epoch >= _MIN_EPOCHS}  # the last wins
+    if not reached:
+        raise UserError(f"no seed of {run.out} has {_MIN_EPOCHS} epochs yet: run `train` first")
+    last = min(reached.values())
+
+    def table(key: str) -> list[list[Any]]:
+        return [[measured[seed, epoch].get(key) for epoch in range(last + 1)] for seed in reached]
+
+    _say("testing familiarity and foresight ...")
+    scenes = training_scenes(run.config)[:_SAMPLE]
+    sample = film(scenes)
+    held_out = film(validation_scenes(run.config))
+    with cpu_settings(run.config):
+        familiar = evaluate(familiarity(sample), stimuli)
+        open_loop = [_open_loop(run.model(seed, last).to(device), held_out) for seed in reached]
+    analysis = analyse(table("scores"), table("answers"), familiar, run.config)
+
+    # Exposure is the share of the clips that teach a rule. Frequency alone could explain an order.
+    falls = _really_falls(sample).numpy()
+    for name, rule in RULES.items():
+        exposure = np.mean(rule.situation(scenes) & falls) if rule.situation else None
+        analysis["rules"][name]["exposure"] = exposure
 
     versions = {module.__name__: module.__version__ for module in (torch, np, scipy, matplotlib)}
-    codes = set(itertools.chain(*by_seed_and_epoch("code")))
     results = {
         "format": FORMAT,
-        "config": asdict(run.config),
         "versions": {"dev_sgd": __version__, **versions},
-        "seeds": seeds,
-        "left_out": [seed for seed in run.seeds if seed not in seeds],
+        "seeds": list(reached),
+        "left_out": [seed for seed in run.seeds if seed not in reached],
         "finished": last == run.config.epochs,
-        "older_than_code": codes != {_checksum(_TRAINING_CODE)},
+        "older_than_code": set(itertools.chain(*table("code"))) != {_CODE},
         **analysis,
-        "train_loss": by_seed_and_epoch("train_loss"),
-        "val_loss": by_seed_and_epoch("val_loss"),
+        "train_loss": table("train_loss"),
+        "val_loss": table("val_loss"),
         "open_loop": open_loop,
     }
     return _plain(results)
@@ -2975,46 +2685,463 @@ def _results(lab: _Lab, seeds: list[int], last: int) -> Results:
 
 def _open_loop(model: RSSM, clips: Clips) -> dict[str, float]:
     """How well the network predicts 18 frames from 2, beside copying the last frame seen."""
-    watched = 2
-    sums: dict[str, float] = defaultdict(float)
-    for part in _in_parts(clips, 8):
+    scores: Results = defaultdict(list)
+    for part in map(clips.pick, torch.arange(len(clips.poses)).split(8)):
         video = draw(part)
-        network = model.imagine(video, watched).cpu()
-        copy = video[:, [watched - 1] * FRAMES]
-        really_fell, _, _ = _read_out(video[:, _ENDS], part)
-
-        for prefix, guess in (("", network), ("copy_", copy)):
-            error = (guess - video)[:, watched:].square().flatten(1).mean(dim=1)
-            fell, _, _ = _read_out(guess[:, _ENDS], part)
-            sums[prefix + "pixel_error"] += error.sum().item()
-            sums[prefix + "stay_or_fall"] += (fell == really_fell).sum().item()
-    return {name: total / len(clips.poses) for name, total in sums.items()}
+        really_fell, _, _ = _read_out(video, part)
+        guesses = {"": model.imagine(video, watched=2).cpu(), "copy_": video[:, [1] * FRAMES]}
+        for prefix, guess in guesses.items():
+            fell, _, _ = _read_out(guess, part)
+            error = (guess - video)[:, 2:].square().flatten(1).mean(dim=1)
+            scores[prefix + "pixel_error"] += error.tolist()
+            scores[prefix + "stay_or_fall"] += (fell == really_fell).tolist()
+    return {name: sum(values) / len(values) for name, values in scores.items()}
 
 
-def _exposure(scenes: Array, clips: Clips) -> dict[str, float | None]:
-    """The share of the clips that teach each rule. Frequency alone could explain an order."""
-    falls = _really_falls(clips).numpy()
-    return {
-        name: float(np.mean(rule.situation(scenes) & falls)) if rule.situation else None
-        for name, rule in RULES.items()
-    }
+def _export_surprise(run: Run, measured: _Measured) -> None:
+    """Write surprise.csv. Any seeds that were not measured keep their rows."""
+    tables = run.surprise() if set(run.seeds) != set(run.config.seeds) else {}
+    for seed in run.seeds:
+        tables[seed] = run._no_surprise()
+    for (seed, epoch), snapshot in measured.items():
+        tables[seed][epoch] = [rule["surprise"] for rule in snapshot["scores"].values()]
+
+    text = io.StringIO()
+    rows = csv.writer(text, lineterminator="\n")
+    rows.writerow(["seed", "epoch", "rule", "pair", *KINDS])
+    for seed, table in tables.items():
+        for epoch, rule, pair in np.argwhere(np.isfinite(table[..., 0])).tolist():
+            nats = [f"{total:.6f}" for total in table[epoch, rule, pair]]
+            rows.writerow([seed, epoch, list(RULES)[rule], pair, *nats])
+    _write(run.out / "surprise.csv", text.getvalue().encode())
+
+
+def _export_stimuli(run: Run, stimuli: Any) -> None:
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, **stimuli)
+    _write(run.out / "stimuli.npz", buffer.getvalue())
+
+
+def _publish(results: Results, pictures: dict[str, bytes], out: Path, figures: Path) -> None:
+    """Write a report. Of an earlier one, delete only the pictures of rules that have since gone."""
+    gone = set(_earlier_results(out).get("rules", [])) - set(results["rules"])
+    _write(out / "results.json", _json(results))
+    for name, data in pictures.items():
+        _or_warn(_write, figures / name, data)
+    for name in gone:
+        (figures / f"surprise_{name}.png").unlink(missing_ok=True)
+
+
+def _earlier_results(out: Path) -> Results:
+    try:
+        return json.loads((out / "results.json").read_bytes())
+    except (OSError, ValueError):  # there are none, or they are past reading
+        return {}
+
+
+def _or_warn(write: Callable, *arguments: Any) -> None:
+    """A file that another program holds open should not cost the whole report."""
+    try:
+        write(*arguments)
+    except UserError as error:
+        print("warning:", error, file=sys.stderr)
+
+
+def _in_threads(
+    label: str, jobs: list, work: int, threads: int, config: Config, device: str
+) -> list[Any]:
+    """Do the jobs side by side, and return their results in order.
+
+    Torch computes outside Python's global lock, so threads use every core. Unlike processes, they
+    share the clips and cannot outlive the program. A job is given `watch`, to call on its model.
+    From then on we can stop it, and we count the clips that the model sees, of `work` in all.
+    """
+    stop = threading.Event()
+    frames_seen = 0
+
+    def at_each_frame(gru: nn.Module, inputs: tuple) -> None:
+        nonlocal frames_seen
+        frames_seen += len(inputs[0])
+        if stop.is_set():
+            raise futures.CancelledError
+
+    def do(job: Callable) -> Any:
+        with cpu_settings(config):  # each thread has its own
+            return job(lambda model: model.gru.register_forward_pre_hook(at_each_frame))
+
+    if device != "cpu" or config.networks != "small":  # one network then keeps the device busy
+        threads = 1
+
+    _say(f"{label} ...")
+    began = time.monotonic()
+    with cpu_settings(config), futures.ThreadPoolExecutor(min(threads, _MOST_THREADS)) as pool:
+        try:
+            started = [pool.submit(do, job) for job in jobs]
+            while True:
+                ended, waiting = futures.wait(started, _PATIENCE, futures.FIRST_EXCEPTION)
+                results = [job.result() for job in started if job in ended]  # or raise its error
+                if not waiting:
+                    return results
+
+                share = max(frames_seen, 1) / (work * FRAMES)
+                left = (time.monotonic() - began) * (1 / share - 1)
+                _say(f"{label} ... {share:.0%}, {timedelta(seconds=round(left))} left")
+        finally:  # on an error, or Ctrl-C
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+
+
+def _say(line: str) -> None:
+    """Print in one piece, so that two threads' lines do not run together."""
+    print(line + "\n", end="", flush=True)
+
+
+# ==== 16. Figures =================================================================================
+# Plain functions of results. Nothing here uses pyplot, so no display is needed. Wherever a figure
+# shows a network, it is the first seed's, and a rule's videos are those of its first probe.
+
+_COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9"]  # colour-blind safe
+
+
+def plot(
+    results: Results, run: Run | None = None, models: Sequence[Any] | None = None
+) -> dict[str, Figure]:
+    """The figures of `analyse`'s, `experiment`'s or `report`'s results, by name.
+
+    A run adds those with video. So do models, one for each epoch from 0, of any class that has
+    `surprise(videos)` and perhaps `predict(held)`.
+
+    Given {label: results, or the path of a results.json}, it returns one figure, "comparison".
+    """
+    if not isinstance(results.get("epochs"), list):
+        return {"comparison": _comparison_figure(_checked_comparison(results))}
+
+    figures = {"delta_kl": _delta_kl_figure(results), "accuracy": _accuracy_figure(results)}
+    if "val_loss" in results:
+        figures["loss"] = _loss_figure(results)
+    if "predictions" in results:
+        figures["development"] = _development_figure(results)
+        figures["tipping_points"] = _tipping_figure(results)
+
+    if models is not None:
+        if len(models) != len(results["epochs"]):
+            raise UserError(
+                f"need {len(results['epochs'])} models, one an epoch; got {len(models)}"
+            )
+        figures |= _video_figures(results, lambda epoch: models[epoch], make_stimuli(1))
+    elif run:
+        model_at = partial(run.model, results.get("seeds", run.seeds)[0])
+        figures |= _video_figures(results, model_at, make_stimuli(run.config.probes))
+    return figures
+
+
+def show(videos: dict[str, Video], path: str | Path | None = None) -> Figure:
+    """Labelled videos as film strips, with every second frame. In a notebook, they play.
+
+    With a path, it also writes them there as a GIF.
+    """
+    strips = [(label, video) for label, batch in videos.items() for video in _as_uint8(batch)]
+    figure = _Picture(10, 0.2 + len(strips))
+    figure.videos = strips
+    for row, (label, video) in enumerate(strips):
+        every_second = video[1::2] if len(video) > 1 else video
+        _strip(figure.add_subplot(len(strips), 1, row + 1), every_second, label)
+    if path:
+        _write(Path(path).expanduser(), _gif(strips))
+    return figure
+
+
+class _Picture(Figure):
+    """A figure that Jupyter can show by itself, and that plays there if it has videos."""
+
+    videos: Sequence[tuple[str, Array]] = ()
+
+    def __init__(self, width: float, height: float) -> None:
+        super().__init__(figsize=(width, height), layout="constrained")
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=110)
+        return buffer.getvalue()
+
+    def _repr_html_(self) -> str | None:
+        if not self.videos:
+            return None
+        return f'<img src="data:image/gif;base64,{base64.b64encode(_gif(self.videos)).decode()}">'
 
 
 def _picture_files(results: Results, run: Run, stimuli: Stimuli) -> dict[str, bytes]:
-    figures = _figures(results, run, stimuli)
-    files = {f"{name}.png": figure._repr_png_(dpi=140) for name, figure in figures.items()}
-    return files | {"animation.gif": _animation(results, _first_model(results, run), stimuli)}
+    """A report's pictures, by file name."""
+    model_at = partial(run.model, results["seeds"][0])
+    figures: Any = plot(results) | _video_figures(results, model_at, stimuli)
+    files = {
+        "imagination.gif": _gif(figures.pop("imagination").videos),
+        "animation.gif": _animation(model_at(results["epochs"][-1]), stimuli),
+    }
+    return files | {f"{name}.png": figure._repr_png_() for name, figure in figures.items()}
 
 
-def _publish(folder: Path, files: dict[str, bytes]) -> None:
-    for name, data in files.items():
-        _write(folder / name, data)
-    for path in folder.glob("surprise_*.png"):
-        if path.name not in files:  # its rule has been removed
-            path.unlink()
+def _video_figures(results: Results, model_at: Callable, stimuli: Stimuli) -> dict[str, Figure]:
+    last = results["epochs"][-1]
+    model = model_at(last)
+    figures = {"rules": _rules_figure(stimuli)}
+    for name, colour in _coloured(RULES):
+        figures[f"surprise_{name}"] = _surprise_figure(model, stimuli, name, colour)
+
+    # One lopsided block, as it really goes, and as it is imagined at ages even on a log scale.
+    if hasattr(model, "predict"):
+        truth = _as_uint8(draw(film(sample_scenes(1, ranges=LOPSIDED))))
+        videos: dict[str, Video] = {"what really\nhappens": truth}
+        for power in (0.3, 0.5, 0.7, 1):
+            epoch = round(last**power)
+            videos[f"imagined at\nepoch {epoch}"] = _checked_prediction(
+                model_at(epoch).predict, truth
+            )
+        figures["imagination"] = show(videos)
+    return figures
 
 
-# ==== 14. Command line ============================================================================
+def _development_figure(results: Results) -> Figure:
+    """Which theory each snapshot holds, and behind that, how often it expects a fall."""
+    figure: Any = _Picture(8, 7.5)
+    curves, key = figure.subfigures(2, height_ratios=[3.5, 1])
+    top, bottom = curves.subplots(2, sharex=True)
+
+    # Each theory is a step of a staircase, on which each seed has a lane. Rivals stand below it.
+    theories = results["predictions"]["theory"]
+    rivals = [name for name in results["predictions"]["verdict"]["snapshots"] if name not in STAGES]
+    steps = rivals + STAGES
+    for lane, seed in zip(np.linspace(-0.4, 0.4, len(theories) + 2)[1:], theories):
+        heights = [steps.index(theory) + lane if theory else np.nan for theory in seed]
+        top.plot(results["epochs"], heights, "k.-", markersize=4, linewidth=1, clip_on=False)
+    top.set_yticks(range(len(steps)), [f"rival: {name}" for name in rivals] + STAGES)
+    top.set_title("The theory that fits, if any: a line for each seed")
+    top.set(ylabel="a baby climbs every step →", ylim=(-0.5, len(steps) - 0.5))
+    top.grid(axis="y", alpha=0.4)
+
+    _falls_panel(bottom, results, results["epochs"])
+    bottom.set(
+        title="How often it imagines a fall, once it draws the block",
+        ylabel="share of scenes, mean of seeds",
+    )
+    _time_axis(bottom, results["epochs"])
+    _problem_key(key, results)
+    return figure
+
+
+def _comparison_figure(runs: dict[str, Results]) -> Figure:
+    """A column for each run: delta KL above, and the shares of falls below."""
+    figure: Any = _Picture(max(2.3 * len(runs), 8), 6.8)
+    curves, key = figure.subfigures(2, height_ratios=[3.5, 1])
+    tops, bottoms = curves.subplots(2, len(runs), squeeze=False, sharex="col")
+    for top, bottom, (label, results) in zip(tops, bottoms, runs.items()):
+        times, unit = np.array(results["epochs"]), "epoch"
+        if "config" in results:
+            times, unit = times * results["config"]["train_size"] / 1000, "clips seen (thousands)"
+
+        top.set_title(label)
+        _seed_curves(top, times, _by_rule(results, "delta_kl"))
+        _time_axis(bottom, times, unit)
+        if "predictions" in results:
+            _falls_panel(bottom, results, times)
+            _problem_key(key, results)
+
+    tops[0].set_ylabel("extra surprise if the block\nstays (delta KL, nats)")
+    tops[0].legend(fontsize="small", frameon=False)
+    bottoms[0].set_ylabel("share of scenes in which\nit imagines a fall")
+    return figure
+
+
+def _falls_panel(ax: Axes, results: Results, times: Any) -> None:
+    """The mean over the seeds that draw the block."""
+    predictions = results["predictions"]
+    no_block = np.logical_not(predictions["draws_block"])
+    for name, colour in _coloured(predictions["falls"]):
+        mean = np.ma.array(predictions["falls"][name], mask=no_block).mean(axis=0)
+        ax.plot(times, mean, "-" if _should_fall(name, results) else "--", color=colour, label=name)
+    ax.set_ylim(-0.03, 1.03)
+
+
+def _problem_key(figure: Any, results: Results) -> None:
+    """A small picture of each problem, as the key to the curves. One key is enough."""
+    if figure.axes:
+        return
+    falls = results["predictions"]["falls"]
+    scenes = [sample_scenes(1, ranges=PROBLEMS.get(name, {}) | {"side": 1}) for name in falls]
+    starts = _as_uint8(draw(film(np.concatenate(scenes))))[:, 0]
+    for i, (name, colour) in enumerate(_coloured(falls)):
+        ax = figure.add_subplot(1, len(falls), i + 1, xticks=[], yticks=[])
+        ax.imshow(starts[i], visible=name in PROBLEMS)
+        ax.set_title(name, color=colour, weight="bold")
+        ax.set_xlabel("really falls" if _should_fall(name, results) else "stays (dashed)")
+
+
+def _should_fall(problem: str, results: Results) -> bool:
+    truth = results["predictions"].get("truth")  # which results of format 2 lack
+    return truth[problem] > 0.5 if truth else problem in THEORIES["shape"]
+
+
+def _tipping_figure(results: Results) -> Figure:
+    figure = _Picture(7.5, 4.2)
+    ax = figure.subplots()
+    predictions = results["predictions"]
+    _seed_curves(ax, results["epochs"], predictions["tipping_points"])
+    for point, colour in _coloured(predictions["true_tipping_points"].values()):
+        ax.axhline(point, color=colour, linestyle="--")
+    ax.set_title("Support that a block is thought to need (dashed: the truth; faint: seeds)")
+    ax.set(ylabel=f"share of the base ({_LEAST_SUPPORT}: it never falls)", ylim=(0.05, 1))
+    ax.legend(loc="upper right", ncols=3)
+    _time_axis(ax, results["epochs"])
+    return figure
+
+
+def _delta_kl_figure(results: Results) -> Figure:
+    """The paper's Fig. 3: a line through the mean over seeds, and around it the seeds."""
+    figure = _Picture(7.5, 4.6)
+    ax = figure.subplots()
+    epochs = results["epochs"][1:]
+    for name, colour in _coloured(results["rules"]):
+        curves = np.array(results["rules"][name]["delta_kl"])[:, 1:]
+        fit = _fit(curves.mean(axis=0))
+        ax.plot(epochs, curves.T, color=colour, alpha=0.4, linewidth=0.7)
+        label = f"{name} (slope {fit['slope']:.3g})"
+        ax.plot(epochs, fit["band"].mean(axis=0), color=colour, linewidth=2, label=label)
+        ax.fill_between(epochs, *fit["band"], color=colour, alpha=0.25, linewidth=0)
+    ax.set(xlabel="epoch", ylabel="extra surprise if the block stays (delta KL, nats)")
+    ax.set_title("OLS fits with their 95% bands (thin: each seed)")
+    ax.legend()
+    return figure
+
+
+def _accuracy_figure(results: Results) -> Figure:
+    figure = _Picture(9, 4.2)
+    left, right = figure.subplots(1, 2, sharey=True)
+    for ax, key, rival in ((left, "accuracy", "expected"), (right, "control_accuracy", "control")):
+        _seed_curves(ax, results["epochs"], _by_rule(results, key))
+        ax.axhline(results["thresholds"]["pass"], color="black", linestyle="--", label="pass mark")
+        ax.axhline(0.5, color="gray", linestyle=":", label="chance")
+        ax.set(title=f"Violated surprises more than {rival}", ylim=(-0.02, 1.02))
+        _time_axis(ax, results["epochs"])
+    left.set_ylabel("share of probes (faint: each seed)")
+    right.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
+
+
+def _loss_figure(results: Results) -> Figure:
+    figure = _Picture(7, 4)
+    ax = figure.subplots()
+    losses = {"training": results["train_loss"], "validation": results["val_loss"]}
+    _seed_curves(ax, results["epochs"], losses)
+    ax.set(xlabel="epoch", ylabel="loss per clip (nats; faint: each seed)", yscale="log")
+    ax.legend()
+    return figure
+
+
+def _rules_figure(stimuli: Stimuli) -> Figure:
+    """The paper's Fig. 1A: each scene as it starts, and how its three videos end."""
+    figure = _Picture(2 * len(RULES), 6.8)
+    columns = figure.subplots(4, len(RULES), squeeze=False).T
+    for (top, *rest), (name, rule) in zip(columns, RULES.items()):
+        top.set_title(f"{name} ({rule.months:g} months)")
+        _strip(top, stimuli[f"{name}_expected"][0, :1], "start")
+        for ax, kind in zip(rest, KINDS):
+            _strip(ax, stimuli[f"{name}_{kind}"][0, -1:], f"{kind} end")
+    return figure
+
+
+def _surprise_figure(model: Any, stimuli: Stimuli, name: str, colour: str) -> Figure:
+    """The paper's Figs. 2, 4, 5 and 6. Like them, it leaves out the first three frames."""
+    first = 3
+    videos = np.stack([stimuli[f"{name}_{kind}"][0] for kind in KINDS])
+    strips = {"expected": videos[0], "violated": videos[1]}
+    if hasattr(model, "predict"):
+        strips["imagined"] = _as_uint8(_checked_prediction(model.predict, videos))[1]
+
+    figure = _Picture(10, 4.8)
+    top, *rows = figure.subplots(1 + len(strips), height_ratios=[3] + [1] * len(strips))
+    surprises = _checked_surprise(model.surprise, videos)
+    for surprise, kind, ink in zip(surprises, KINDS, ("black", colour, "silver")):
+        top.plot(range(first, FRAMES), surprise[first:], "o-", color=ink, label=kind)
+    top.axvline(RELEASE - 0.5, color="gray", linestyle=":", label="the block is let go")
+    top.set(title=name, xlabel="frame", ylabel="surprise (nats)")
+    top.set(xticks=range(FRAMES), xlim=(first - 0.5, FRAMES - 0.5))
+    top.legend(ncols=2)
+
+    for ax, (label, video) in zip(rows, strips.items()):
+        _strip(ax, video[first:], label)
+    return figure
+
+
+def _animation(model: RSSM, stimuli: Stimuli) -> bytes:
+    """Each rule's expected video above its violated one, with the surprise adding up."""
+    videos, captions = [], []
+    for kind, name in itertools.product(KINDS[:2], RULES):
+        video = stimuli[f"{name}_{kind}"][0]
+        surprise = model.surprise(video[None])[0]
+        surprise[:RELEASE] = 0
+        videos.append((f"{name},\n{kind}", video))
+        captions.append([f"surprise: {total:.0f} nats" for total in surprise.cumsum(dim=0)])
+    return _gif(videos, captions, columns=len(RULES))
+
+
+def _gif(videos: Sequence[tuple[str, Array]], captions: Any = (), columns: int = 6) -> bytes:
+    """Labelled videos, playing side by side. Each may have a caption for every frame."""
+    columns = min(columns, len(videos))
+    rows = math.ceil(len(videos) / columns)
+    figure = _Picture(1.6 * columns, 2.3 * rows)
+    for i, (label, video) in enumerate(videos):
+        _strip(figure.add_subplot(rows, columns, i + 1, title=label, xlabel=" "), video[:1], "")
+    figure.draw_without_rendering()  # lay it out once, not for every frame
+    figure.set_layout_engine(None)
+
+    def play(frame: int) -> Any:
+        for ax, (_, video) in zip(figure.axes, videos):
+            ax.images[0].set_data(video[min(frame, len(video) - 1)])
+        for ax, caption in zip(figure.axes, captions):
+            ax.set_xlabel(caption[frame])
+
+    length = max(len(video) for _, video in videos)
+    with TemporaryDirectory() as folder:  # an animation can be saved only to a file
+        path = Path(folder, "animation.gif")
+        FuncAnimation(figure, play, frames=length).save(path, writer="pillow", fps=8, dpi=100)
+        return path.read_bytes()
+
+
+def _coloured(things: Any) -> Any:
+    return zip(things, itertools.cycle(_COLOURS))
+
+
+def _by_rule(results: Results, key: str) -> Results:
+    return {name: rule[key] for name, rule in results["rules"].items()}
+
+
+def _seed_curves(ax: Axes, times: Any, curves_by_label: Results) -> None:
+    """For each label, its curves [seed][epoch] faintly, and their mean."""
+    for label, colour in _coloured(curves_by_label):
+        curves = np.ma.masked_invalid(np.array(curves_by_label[label], dtype=float))
+        ax.plot(times, curves.T, color=colour, alpha=0.25, linewidth=0.7)
+        ax.plot(times, curves.mean(axis=0), color=colour, linewidth=2, label=label)
+
+
+def _time_axis(ax: Axes, times: Any, unit: str = "epoch (early ones stretched)") -> None:
+    """Most happens early, so the early times get more room."""
+    last = times[-1]
+    ax.set_xscale("asinh", linear_width=max(last / 10, 4))
+    ticks = [2, 5, 10, 20, 40, 80, 200, 500, 1000, 2000, 5000, 20000]
+    ticks = [0] + [tick for tick in ticks if tick >= last / 20]
+    ax.set_xticks(ticks, list(map(str, ticks)))
+    ax.minorticks_off()
+    ax.set(xlim=(0, last), xlabel=unit)
+
+
+def _strip(ax: Axes, frames: Array, label: str) -> None:
+    """Frames (T, 64, 64, 3) side by side, each in a white border."""
+    border = [(0, 0), (1, 1), (1, 1), (0, 0)]  # a pixel before and after the rows and the columns
+    ax.imshow(np.hstack(list(np.pad(frames, border, constant_values=255))))
+    ax.set(xticks=[], yticks=[], ylabel=label, frame_on=False)
+
+
+# ==== 17. Command line ============================================================================
 
 _COMMANDS = ["stimuli", "train", "probe", "report", "all"]
 
@@ -3039,8 +3166,12 @@ def _explain(error: Exception) -> str:
     cause = _first_line(error)
     if isinstance(error, UserError | OSError):
         return cause
+    if isinstance(error, torch.OutOfMemoryError):
+        return "the card is out of memory: try a smaller --batch-size, in a new --out"
     if _out_of_memory(error):
-        return "out of memory: set OMP_NUM_THREADS=1, or try fewer --probes in a new --out"
+        return (
+            "out of memory: `train` fewer --seeds at a time, or try fewer --probes in a new --out"
+        )
     ours = [call for call in traceback.extract_tb(error.__traceback__) if call.filename == __file__]
     return f"{type(error).__name__} in {ours[-1].name}, line {ours[-1].lineno}: {cause}"
 
@@ -3049,7 +3180,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         usage=argparse.SUPPRESS,  # so that an error takes one line
         description="Does gradient descent learn physics in the order that babies do?",
-        epilog="Defaults are in brackets.",
+        epilog="Defaults are in brackets. Section 14 of the source lists a run folder's files.",
     )
     add = parser.add_argument
     add("command", nargs="?", default="all", help="stimuli, train, probe, report, or these [all]")
@@ -3062,7 +3193,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--float32", action="store_true", help="never compute in bfloat16")
     add("--compile", action="store_true", help="torch.compile the encoder and decoder")
     for setting in fields(Config):
-        text = f"{setting.metadata['help']} [{setting.default}]"
+        allowed = setting.metadata["allowed"]
+        limits = allowed if isinstance(allowed, list) else "{:g} to {:g}".format(*allowed)
+        text = f"{setting.metadata['help']}: {str(limits).strip('[]')} [{setting.default}]"
         if setting.name == "seeds":
             add("--seeds", type=int, nargs="+", help=text)
         else:
@@ -3079,31 +3212,37 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _dispatch(args: argparse.Namespace) -> None:
     # torchrun starts several processes, which share out the seeds and the GPUs.
-    rank = int(os.environ.get("RANK", 0))
     ranks = int(os.environ.get("WORLD_SIZE", 1))
+    rank = int(os.environ.get("RANK", 0)) if ranks > 1 else 0
     if ranks > 1 and args.command != "train":
         raise UserError(f"only `train` runs under torchrun; run `{args.command}` without it")
     if ranks > 1 and args.device in (None, "cuda") and torch.cuda.is_available():
         args.device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
-    _use_device(args.device)  # before anything is written
+    _checked_device(args.device)  # before anything is written
 
     run = _open_run(args)
-    run.seeds = run.seeds[rank::ranks]
-    if not run.seeds:
-        print(f"RANK={rank} has nothing to do: WORLD_SIZE={ranks} needs as many --seeds")
-        return
+    if ranks > 1:
+        run.seeds = run.seeds[rank::ranks]
+        if not run.seeds:
+            _say(f"RANK={rank} has nothing to do: WORLD_SIZE={ranks} needs as many --seeds")
+            return
+        _say(f"RANK={rank} of WORLD_SIZE={ranks} takes the seeds {run.seeds}")
 
-    lab = _Lab(run, args.device)
-    if args.command in ("stimuli", "all"):
-        _export_stimuli(lab)
+    if args.command == "stimuli":
+        _export_stimuli(run, make_stimuli(run.config.probes))
+    if args.command == "all":
+        make_stimuli(1)  # a senseless rule is refused before training, and not after
     if args.command in ("train", "all"):
-        _train(lab, args.float32, args.compile, args.until, and_measure=args.command == "all")
+        train(run, args.device, args.float32, args.compile, args.until)
     if args.command == "probe":
-        _probe(lab)
-    if args.command in ("report", "all"):
-        results = _report(lab, copy_to=None)
+        probe(run, args.device)
+    if args.command == "all" and max(map(run._reached, run.seeds)) < _MIN_EPOCHS:
+        probe(run, args.device)
+        _say(f"A report needs {_MIN_EPOCHS} epochs. Run the command without --until to go on.")
+    elif args.command in ("report", "all"):
+        results = report(run, device=args.device)
         if args.out is None and results["finished"]:
-            _update_project_figures(run, replace(run.config, seeds=results["seeds"]))
+            _update_project_figures(run, results)
 
 
 def _open_run(args: argparse.Namespace) -> Run:
@@ -3112,35 +3251,39 @@ def _open_run(args: argparse.Namespace) -> Run:
     flags = {setting.name: getattr(args, setting.name) for setting in fields(Config)}
     flags = {name: value for name, value in flags.items() if value is not None}
 
-    begun = args.command == "stimuli" and any(out.glob("seed-*/epoch-001.pt"))
-    if args.command in ("probe", "report") or begun:
-        run = Run(out)
-    else:
+    if args.command in ("train", "all", "stimuli") and not _is_trained(out):
         run = Run(out, replace(PRESETS[args.preset], **flags))
-    _require(out, run.config, replace(run.config, **flags))
+    elif args.command in ("train", "all"):
+        config = replace(PRESETS[args.preset], **flags)
+        run = Run(out)
+        run._require(config)
+        run.seeds = run._seeds_with(config)  # `train` records new ones, unless it is refused
+    else:
+        run = Run(out)
+    run._require(replace(run.config, **flags))
 
     if args.seeds and args.command != "all":  # `all` adds its seeds to the folder's earlier ones
         run.seeds = sorted(args.seeds)
     return run
 
 
-def _export_stimuli(lab: _Lab) -> None:
-    """Write the test videos for other programs. Our stages never read them."""
-    stimuli: Any = lab.tests[0]
-    buffer = io.BytesIO()
-    lab.do("saving the test videos", [lambda: np.savez_compressed(buffer, **stimuli)])
-    _write(lab.run.out / "stimuli.npz", buffer.getvalue())
+def _update_project_figures(run: Run, results: Results) -> None:
+    """A run that the README reports is copied to figures/, rounded to four digits."""
+    names = {
+        PRESETS["default"]: "results.json",
+        PRESETS["adam"]: "results_adam.json",
+        replace(PRESETS["adam"], stacks=1): "results_stacks.json",
+        PRESETS["sgd"]: "results_sgd.json",
+    }
+    config = replace(run.config, seeds=results["seeds"])
+    if config in names:
+        rounded = json.loads(_json(results), parse_float=lambda text: float(f"{float(text):.4g}"))
+        _write(Path("figures", names[config]), _json(rounded))
 
-
-def _update_project_figures(run: Run, config: Config) -> None:
-    """The two plain runs that the README reports are also copied to figures/."""
-    files = {path.name: path.read_bytes() for path in (run.out / "figures").glob("[!.]*.*")}
-    results = (run.out / "results.json").read_bytes()
     if config == PRESETS["default"]:
-        _publish(Path("figures"), files | {"results.json": results})
-    if config == PRESETS["adam"]:
-        _write(Path("figures", "results_adam.json"), results)
-        _write(Path("figures", "development_adam.png"), files["development.png"])
+        for path in (run.out / "figures").glob("[!.]*.*"):
+            if path.name != "loss.png":  # which neither the README nor the paper has
+                _write(Path("figures", path.name), path.read_bytes())
 
 
 if __name__ == "__main__":

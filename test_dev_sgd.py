@@ -3,7 +3,10 @@
 Each is checked against something independent: a closed form, a second method or a planted answer.
 """
 
+import base64
 import errno
+import inspect
+import io
 import itertools
 import json
 import math
@@ -15,15 +18,16 @@ import subprocess
 import sys
 import threading
 import time
-from collections import Counter
 from dataclasses import asdict, fields, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import scipy.ndimage
 import scipy.stats
 import torch
+from matplotlib.image import imread
 from matplotlib.path import Path as Polygon
 from torch.distributions import Normal
 
@@ -32,7 +36,6 @@ import dev_sgd as d
 HERE = Path(__file__).parent
 SQUARE = {"l_shaped": -1}
 L = {"l_shaped": 1}
-CPU = torch.device("cpu")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 needs_unix = pytest.mark.skipif(sys.platform == "win32", reason="needs Unix's signals and locks")
 
@@ -43,15 +46,22 @@ def simulate_each_scene_once():
     simulate = d.simulate
     seen = {}
 
-    def remembered(scenes):
-        key = scenes.tobytes(), d.FRICTION, d._solve
+    def remembered(scenes, ballast=False):
+        key = scenes.tobytes(), ballast, d.FRICTION, d._solve
         if key not in seen:
-            seen[key] = simulate(scenes)
+            seen[key] = simulate(scenes, ballast)
         return seen[key]
 
-    with pytest.MonkeyPatch.context() as patch, d._threads(1):
+    with pytest.MonkeyPatch.context() as patch, d.cpu_settings(d.Config()):
         patch.setattr(d, "simulate", remembered)
         yield
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="module")
@@ -78,14 +88,21 @@ def as_floats(videos):
     return torch.tensor(videos).permute(0, 1, 4, 2, 3) / 255
 
 
-# ==== 1. Settings
+def learning_rates(config, times):
+    optimizer = torch.optim.SGD([torch.zeros(1)], config.lr)
+    for epochs_done in times:
+        d._schedule(optimizer, config, epochs_done)
+        yield optimizer.param_groups[0]["lr"]
+
+
+# ==== Settings
 
 
 def test_the_paper_preset_has_the_papers_numbers():
     paper = d.PRESETS["paper"]
     assert (paper.epochs, paper.train_size, paper.val_size) == (200, 99_000, 1000)
     assert (paper.networks, paper.batch_size, paper.pixel_stride) == ("residual", 32, 1)
-    rates = [d._learning_rate(paper, epoch) for epoch in (0, 49.9, 50, 100, 199.9)]
+    rates = list(learning_rates(paper, (0, 49.9, 50, 100, 199.9)))
     assert rates == pytest.approx([1e-3, 1e-3, 1e-4, 1e-5, 1e-6])
 
 
@@ -109,7 +126,7 @@ def test_numpys_numbers_make_the_same_config():
     assert json.dumps(asdict(config)) == json.dumps(asdict(plain))
 
 
-# ==== 2. Scenes
+# ==== 1. Scenes
 
 
 def test_overriding_one_range_leaves_the_rest_of_the_scene_alone():
@@ -142,11 +159,11 @@ def test_the_training_mix_is_the_one_asked_for(stacks, floating):
     assert not set(scenes["hue"]) & set(d.validation_scenes(config)["hue"])
 
 
-# ==== 3. Physics
+# ==== 2. Physics
 
 
 def outline(scene):
-    """The upper block's six corners at the start, worked out from the sketch in section 2."""
+    """The upper block's six corners at the start, worked out from the sketch in section 1."""
     base, foot, column, height = (scene[name] for name in ("base", "foot", "column", "height"))
     x = np.array([0, base, base, base - column, base - column, 0]) - base / 2
     y = np.array([0, 0, height, height, foot, foot]) + scene["lower_height"] + scene["lift"]
@@ -186,7 +203,7 @@ def world():
 
 def test_mass_and_inertia_agree_with_the_polygon_formulas():
     scenes = d.sample_scenes(100)
-    body = d._upper_block(scenes)
+    body = d._upper_block(scenes, ballast=False)
     centroids, inertias = zip(*(centroid_and_inertia(outline(scene)) for scene in scenes))
     assert body.position == pytest.approx(centroids)
     assert body.inertia == pytest.approx(inertias)
@@ -212,6 +229,23 @@ def test_a_block_tips_exactly_when_its_centre_of_mass_is_past_the_edge(shape):
     clear = abs(past) > 0.002  # a thirtieth of a pixel
     assert (tipped == (past > 0))[clear].all()
     assert 100 < tipped.sum() < 500
+
+
+def test_with_ballast_a_block_tips_exactly_when_under_half_of_its_base_is_supported():
+    scenes = d.sample_scenes(200, 1, L | {"supported": (0.3, 0.7)})
+    tipped = abs(d.simulate(scenes, ballast=True)[:, :, 2]).max(axis=1) > 0.01
+    clear = abs(scenes["supported"] - 0.5) > 0.003
+    assert (tipped == (scenes["supported"] < 0.5))[clear].all()
+
+    real, planted = (d.film(scenes, ballast=ballast).pick(slice(8)) for ballast in (False, True))
+    assert torch.allclose(d.draw(real)[:, 0], d.draw(planted)[:, 0], atol=1e-4)  # it is hidden
+
+
+@pytest.mark.parametrize("name", ["side", "facing", "l_shaped"])
+@pytest.mark.parametrize("no", [0, False])
+def test_zero_and_false_mean_no(name, no):
+    given, wanted = (d.film(d.sample_scenes(2, 1, L | {name: value})) for value in (no, -1))
+    assert all(map(torch.equal, given, wanted))
 
 
 def test_a_block_starts_to_tip_like_a_pendulum_about_the_edge():
@@ -278,7 +312,7 @@ def test_the_block_is_held_for_four_frames(world):
     assert (poses[:, 4] != poses[:, 0]).any()
 
 
-# ==== 4. Rasterizer
+# ==== 3. Rasterizer
 
 
 def upper_coverage(scenes):
@@ -315,11 +349,22 @@ def test_blocks_never_leave_the_picture_and_the_wall_is_gray(world):
     assert top_row.unique().tolist() == pytest.approx([0.9])
 
 
-def test_skipping_repeats_draws_the_same_as_drawing_each_frame_alone(world):
-    clips = d.film(world[:16])
-    alone = [d.draw(clips._replace(poses=clips.poses[:, [t]])) for t in range(20)]
-    assert torch.allclose(d.draw(clips), torch.cat(alone, dim=1), atol=1e-6)
-    assert len(d._draw_reel(clips).frames) < 16 * 20 / 2
+def test_whatever_the_sizes_the_block_that_is_simulated_is_the_one_that_is_drawn():
+    odd = {"base": (0.5, 1), "foot": (0.2, 0.6), "column": (0.3, 1), "height": (0.15, 0.6)}
+    scenes = d.sample_scenes(40, 1, L | d.FLOATING | odd | {"gap": 0.2})
+    coverage = upper_coverage(scenes)[:, 0]
+    rows, columns = np.array([scipy.ndimage.center_of_mass(each) for each in coverage]).T
+    centres = d.film(scenes).poses[:, 0, :2]
+    assert np.allclose(centres, np.stack([columns - 31.5, 31.5 - rows], axis=1), atol=0.1)
+
+    slab = {"base": 1, "foot": 0.28, "column": 0.45, "height": 0.15, "side": 1, "facing": 1}
+    assert d._really_falls(d.film(d.sample_scenes(1, 0, L | slab | {"supported": 0.45}))).all()
+
+
+@pytest.mark.parametrize("index", [1, -1, np.int64(1), torch.tensor(1), slice(1, 2), [1]])
+def test_picking_one_clip_draws_one_video(index, video):
+    clips = d.film(d.sample_scenes(2, 7, d.FLOATING))
+    assert torch.equal(d.draw(clips.pick(index)), video[1:])
 
 
 def doors(model):
@@ -364,6 +409,8 @@ def test_every_door_refuses_other_video_and_says_what_it_got(model, video):
         r"uint8 \(64, 64, 3\)": pictures[0, 0],
         "floats from .* to 229": video * 255,
         "floats from nan": video * math.nan,
+        "floats from -0.38 to 0.4": video - 0.5,
+        "floats from -0.76 to 0.8": video * 2 - 1,
         "list": list(pictures),
     }
     for door in [*doors(model), model.predict]:
@@ -372,7 +419,13 @@ def test_every_door_refuses_other_video_and_says_what_it_got(model, video):
                 door(form)
 
 
-# ==== 5. Probes
+def test_noise_may_overshoot(model, video):
+    noisy = video + 0.1 * torch.randn(video.shape, generator=torch.Generator().manual_seed(0))
+    assert noisy.min() < -0.1 and noisy.max() > 1.2
+    assert model.surprise(noisy).isfinite().all()
+
+
+# ==== 4. Probes
 
 
 def sees_only_motion(videos):
@@ -455,21 +508,7 @@ def test_a_faulty_observer_is_told_what_to_return(answer, stimuli):
         d.evaluate(lambda videos: answer, stimuli)
 
 
-def test_familiarity_is_the_distance_to_what_was_seen_and_is_blind_to_time(video):
-    seen = d.film(d.sample_scenes(1, 1, d.ON_TOP))
-    observer = d.familiarity(seen)
-    assert observer(d.draw(seen)).max() < 1e-4
-
-    def sketch(frame):
-        colourfulness = np.ptp(frame.numpy(), axis=0)
-        return colourfulness.reshape(16, 4, 16, 4).mean(axis=(1, 3))
-
-    distance = np.sum((sketch(video[0, 9]) - sketch(d.draw(seen)[0, 0])) ** 2)
-    assert observer(video)[0, 9].item() == pytest.approx(distance, rel=1e-3)
-    assert torch.allclose(observer(video.flip(1)), observer(video).flip(1), rtol=1e-3)
-
-
-# ==== 6. Model
+# ==== 5. Model
 
 
 def outputs_of(layer):
@@ -507,7 +546,7 @@ def test_training_draws_the_code_from_the_posterior(model, video):
     posteriors = outputs_of(model.posterior)
     decoded = []
     model.decoder.register_forward_hook(lambda layer, inputs, output: decoded.append(inputs[0]))
-    next(d._validate(model, d.film(d.sample_scenes(2, 7, d.FLOATING)), d.Config()))
+    d.elbo(model, video)
 
     codes = decoded[0].reshape(2, 20, 220)[:, :, 200:]
     noise = torch.stack([(codes[:, t] - q.mean) / q.stddev for t, q in enumerate(posteriors)])
@@ -548,9 +587,38 @@ def test_an_imagined_video_is_as_long_as_the_one_given_or_a_whole_clip(given, re
 
 def test_skipping_repeated_frames_does_not_change_the_surprise(model, stimuli):
     videos = np.concatenate([stimuli["shape_expected"][:2], stimuli["shape_violated"][:2]])
-    _, the_long_way = model.observe(model.encode(videos))
+    features = model.encoder(as_floats(videos).flatten(0, 1)).unflatten(0, (4, 20))
+    _, the_long_way = model.observe(features)
     assert torch.allclose(model.surprise(videos), the_long_way, rtol=1e-3)
     assert torch.equal(model.surprise(videos), model.surprise(videos))
+
+
+def add_dropout_and_batch_norm(patch):
+    """A student's edit: two layers that act otherwise in training than in evaluation."""
+    encoder = d._small_encoder
+    layers = lambda: (encoder(), torch.nn.Dropout(0.2), torch.nn.BatchNorm1d(d.WIDTH))  # noqa: E731
+    patch.setattr(d, "_small_encoder", lambda: torch.nn.Sequential(*layers()))
+
+
+@pytest.mark.parametrize("what", ["surprise", "imagine", "validate"])
+def test_measuring_ignores_the_mode_and_leaves_the_network_as_it_was(what, video, monkeypatch):
+    add_dropout_and_batch_norm(monkeypatch)
+    model = d.RSSM()
+    model.decoder.eval()
+    held_out = d.film(d.sample_scenes(2, 7, d.FLOATING))
+
+    def measure():
+        if what == "validate":
+            return torch.tensor(d._validate(model, held_out, d.Config()))
+        return getattr(model, what)(video)
+
+    modes = [layer.training for layer in model.modules()]
+    state = {name: value.clone() for name, value in model.state_dict().items()}
+    in_training = measure()
+    assert [layer.training for layer in model.modules()] == modes
+    assert all(map(torch.equal, state.values(), model.state_dict().values()))
+    model.eval()
+    assert torch.equal(measure(), in_training)
 
 
 def test_one_patch_paints_the_half_of_the_picture_that_its_edge_marks():
@@ -577,12 +645,15 @@ def test_the_residual_networks_have_the_papers_layers():
     assert shapes == [stage for stage in stages + stages[::-1] for _ in range(2)]
 
 
-# ==== 7. Learning
+# ==== 6. Learning
 
 
 def train_epoch(model, config, clips, epoch=1):
-    """Returns the summed loss and KL."""
-    return sum(d._train_epoch(model, d._optimizer(model, config), clips, config, 0, epoch))
+    return d.train_epoch(model, d.make_optimizer(model, config), clips, config, 0, epoch)
+
+
+def weights(model):
+    return torch.cat([weight.detach().flatten() for weight in model.parameters()])
 
 
 def gradient(model):
@@ -606,6 +677,27 @@ def test_the_elbo_is_equation_one(variance, beta, free_nats, model, video):
 
 
 @torch.no_grad()
+def test_free_nats_are_for_each_frame_and_not_for_the_sum(model, video, monkeypatch):
+    kl = torch.tensor([10.0] * 5 + [0.0] * 15).expand(2, 20)
+    monkeypatch.setattr(d, "kl_divergence", lambda q, p: kl)
+    plain, freed = (
+        d.elbo(model, video, d.Config(free_nats=nats), torch.Generator().manual_seed(0))
+        for nats in (0, 2)
+    )
+    assert (plain - freed).tolist() == pytest.approx([15 * 2] * 2, abs=0.01)
+
+
+def test_each_held_frame_gets_its_own_gradient(model, video):
+    def gradients(video):
+        video = video.clone().requires_grad_()
+        d.elbo(model, video, rng=torch.Generator().manual_seed(0)).sum().backward()
+        return video.grad[:, :4]
+
+    no_repeats = video + 1e-6 * torch.arange(20).reshape(20, 1, 1, 1)
+    assert (gradients(video) - gradients(no_repeats)).norm() < 1e-3 * gradients(video).norm()
+
+
+@torch.no_grad()
 def test_scoring_a_sample_of_pixels_is_unbiased(model, video):
     sampled = np.mean([d.elbo(model, video, d.Config()).sum() for _ in range(30)])
     every_pixel = d.elbo(model, video, d.Config(pixel_stride=1)).sum()
@@ -616,17 +708,17 @@ def test_a_large_batch_gives_the_gradient_of_all_its_clips(model, monkeypatch):
     # Without noise, and with no step taken, the gradient can be worked out a second way.
     monkeypatch.setattr(torch, "randn", lambda shape, **options: torch.zeros(shape))
     monkeypatch.setattr(torch, "randint", lambda _, shape, **options: torch.zeros(shape).long())
-    monkeypatch.setattr(d, "_descend", lambda *arguments: None)
+    monkeypatch.setattr(d.Muon, "step", lambda self: None)
     monkeypatch.setattr(d, "MAX_GRADIENT", math.inf)
     config = d.Config(train_size=24, batch_size=24)
     clips = d.film(d.sample_scenes(24))
-    loss, _ = train_epoch(model, config, clips)
+    loss = train_epoch(model, config, clips)
     in_parts = gradient(model)
 
     model.zero_grad()
     whole = -d.elbo(model, d.draw(clips), config)
     whole.mean().backward()
-    assert loss.item() == pytest.approx(whole.sum().item(), rel=1e-4)
+    assert loss == pytest.approx(whole.mean().item(), rel=1e-4)
     assert (in_parts - gradient(model)).norm() < 1e-3 * in_parts.norm()
 
 
@@ -641,17 +733,62 @@ def test_muon_keeps_the_directions_and_evens_out_the_singular_values(shape):
     torch.manual_seed(0)
     u, _, vt = torch.linalg.svd(torch.randn(shape), full_matrices=False)
     momentum = u @ torch.diag(torch.logspace(0, -2, 20)) @ vt
-    step = u.T @ d._muon_step(momentum, mixed=False) @ vt.T / (0.2 * 50**0.5)
+    step = u.T @ d._evened_out(momentum, mixed=False) @ vt.T / (0.2 * 50**0.5)
     assert torch.allclose(step, step.diag().diag(), atol=1e-3)
     assert 0.6 < step.diag().min() < step.diag().max() < 1.3
 
 
-@pytest.mark.parametrize("optimizer", ["muon", "adam"])
-def test_training_moves_every_weight(model, optimizer):
+def test_muon_follows_nesterovs_momentum_for_matrices_and_is_adam_for_the_rest():
+    torch.manual_seed(0)
+    matrix, output, bias = torch.zeros(5, 8), torch.zeros(3, 4), torch.zeros(5)
+    twins = [output.clone(), bias.clone()]
+    muon = d.Muon([{"params": [matrix, bias]}, {"params": [output], "muon": False}], lr=0.1)
+    adam = torch.optim.Adam(twins, lr=0.1, betas=(0.95, 0.95))
+
+    momentum = 0
+    for _ in range(3):
+        matrix.grad = torch.randn(5, 8)
+        for weight, twin in zip((output, bias), twins):
+            weight.grad = twin.grad = torch.randn_like(weight)
+        before = matrix.clone()
+        muon.step()
+        adam.step()
+
+        momentum = 0.95 * momentum + matrix.grad
+        direction = d._evened_out(matrix.grad + 0.95 * momentum, mixed=False)
+        assert torch.allclose(matrix, before - 0.1 * direction, atol=1e-4)
+    assert torch.allclose(output, twins[0], atol=1e-6) and torch.allclose(bias, twins[1], atol=1e-6)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adam", "sgd"])
+def test_a_step_moves_every_weight_against_its_gradient_unless_it_is_frozen(model, optimizer):
+    model.inlet.requires_grad_(False)
     before = [weight.clone() for weight in model.parameters()]
-    config = d.Config(train_size=4, batch_size=2, free_nats=0, optimizer=optimizer)
-    train_epoch(model, config, d.film(d.sample_scenes(4)))
-    assert not any(map(torch.equal, before, model.parameters()))
+    config = d.Config(train_size=2, batch_size=2, free_nats=0, optimizer=optimizer)
+    train_epoch(model, config, d.film(d.sample_scenes(2)))
+    for old, weight in zip(before, model.parameters()):
+        if weight.requires_grad:
+            assert ((weight - old) * weight.grad).sum() < 0
+        else:
+            assert torch.equal(weight, old)
+
+
+def test_any_optimiser_trains_at_its_own_rate_times_the_ramp(model):
+    config = d.Config(epochs=10, train_size=2, batch_size=2)
+    rates = list(learning_rates(replace(config, lr=1), (0, 1, 2, 6, 10)))
+    assert rates == pytest.approx([0, 0.5, 1, 0.5, 0])
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    for epoch, share in ((1, 0.25), (2, 0.75)):  # of the way up, in the middle of the epoch
+        before = weights(model)
+        d.train_epoch(model, optimizer, d.film(d.sample_scenes(2)), config, epoch=epoch)
+        assert torch.allclose(weights(model), before - share * 1e-4 * gradient(model), atol=1e-6)
+
+
+@pytest.mark.parametrize("epoch", [0, 81, 1.5])
+def test_an_epoch_off_the_ramp_is_refused(epoch, model):
+    with pytest.raises(d.UserError, match="epoch must be 1 to 80"):
+        train_epoch(model, d.Config(), d.film(d.sample_scenes(2)), epoch)
 
 
 def test_a_network_learns_that_one_block_falls_and_another_stays():
@@ -659,10 +796,10 @@ def test_a_network_learns_that_one_block_falls_and_another_stays():
     clips = d.film(np.concatenate(scenes))
     video = d.draw(clips)
     config = replace(d.PRESETS["adam"], epochs=150, train_size=2, batch_size=2)
-    model = d._untrained(config, 0, CPU, float32=True)
-    adam = d._optimizer(model, config)
+    model = d.make_model(config, device="cpu")
+    adam = d.make_optimizer(model, config)
     for epoch in range(1, config.epochs + 1):
-        list(d._train_epoch(model, adam, clips, config, 0, epoch))
+        d.train_epoch(model, adam, clips, config, 0, epoch)
 
     # From the held frames, it imagines each scene's own ending, and not its first frame again.
     falling, resting = model.predict(video[:, :4])[:, -1]
@@ -674,45 +811,63 @@ def test_two_epochs_show_each_clip_of_their_pool_once(model, monkeypatch):
     config = d.Config(train_size=5, batch_size=2, pool=10)
     pool = d.film(d.training_scenes(config))
     shown = []
-    draw = d._draw_reel
+    draw = d.draw
 
     def noted(clips):
         shown.extend(clips.room[:, 0, 0].tolist())  # no two clips have the same camera
         return draw(clips)
 
-    monkeypatch.setattr(d, "_draw_reel", noted)
+    monkeypatch.setattr(d, "draw", noted)
     train_epoch(model, config, pool, epoch=1)
     train_epoch(model, config, pool, epoch=2)
     assert sorted(shown) == sorted(pool.room[:, 0, 0].tolist())
 
 
+@pytest.fixture
+def meta(monkeypatch):
+    """A device that holds no data, but refuses to mix with the CPU's tensors, as a card does."""
+    monkeypatch.setattr(d, "_checked_video", lambda video, **options: torch.as_tensor(video))
+    return "meta"
+
+
 @pytest.mark.parametrize("preset", ["default", "paper"])
-def test_a_step_and_a_probe_never_wait_for_the_host(preset, stimuli, monkeypatch):
-    """The meta device holds no data, so reading a value or mixing in a CPU tensor would raise."""
-    config = replace(d.PRESETS[preset], train_size=2, batch_size=2)
-    model = d.RSSM(config.networks).to("meta")
-    adam = d._optimizer(model, config)
-    for group in adam.param_groups:
-        group["fused"] = False  # the meta device has no fused Adam, and no random numbers
-    cpus_generator = torch.Generator()
-    clips = d.film(d.sample_scenes(2), "meta")
-    with monkeypatch.context() as patch:
-        patch.setattr(torch, "Generator", lambda device: cpus_generator)
-        steps = d._train_epoch(model, adam, clips, config, 0, 1)
-        assert next(steps).is_meta
+def test_the_loss_and_the_probes_keep_to_the_models_device(preset, meta, stimuli):
+    config = d.PRESETS[preset]
+    model = d.RSSM(config.networks).to(meta)
+    video = d.draw(d.film(d.sample_scenes(2)).to(meta))
+    assert d.elbo(model, video, config).is_meta
     assert model.surprise(stimuli["shape_expected"][:2]).is_meta
+    assert model.imagine(video).is_meta
 
 
-def test_the_papers_batch_fits_a_16_gb_card_even_in_float32():
-    model = d.RSSM("residual").to("meta")
-    reel = d._draw_reel(d.film(d.sample_scenes(32), "meta"))
+def test_the_papers_batch_fits_a_16_gb_card_even_in_float32(meta):
+    model = d.RSSM("residual").to(meta)
+    video = d.draw(d.film(d.sample_scenes(32), meta))
     kept = {}
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.setdefault(id(x), x), lambda x: x):
-        d._loss(model, reel, d.PRESETS["paper"], None)
+        d.elbo(model, video)
     assert 2e9 < sum(x.numel() * x.element_size() for x in kept.values()) < 10e9
 
 
-# ==== 8. Predictions
+# ==== 8. Familiarity
+
+
+def test_familiarity_is_the_distance_to_the_25th_nearest_sketch_and_is_blind_to_time(video):
+    seen = d.film(d.sample_scenes(12, 1))
+    observer = d.familiarity(seen)
+
+    def sketch(frame):
+        colourfulness = np.ptp(frame.numpy(), axis=0)
+        return colourfulness.reshape(16, 4, 16, 4).mean(axis=(1, 3))
+
+    memory = d.draw(seen)[:, 1::4].flatten(0, 1)
+    distances = sorted(np.sum((sketch(video[0, 9]) - sketch(frame)) ** 2) for frame in memory)
+    assert distances[0] < 0.9 * distances[24] < distances[24] < distances[25]
+    assert observer(video)[0, 9].item() == pytest.approx(distances[24], rel=1e-4)
+    assert torch.allclose(observer(video.flip(1)), observer(video).flip(1), rtol=1e-3)
+
+
+# ==== 9 and 10. Predictions, and learning to see
 
 BABIES = {  # does the block fall in: contact, type, overlap, shape, resting, balanced?
     "stays": [0, 0, 0, 0, 0, 0],
@@ -723,39 +878,56 @@ BABIES = {  # does the block fall in: contact, type, overlap, shape, resting, ba
 }
 
 
-def planted_predictor(theory, monkeypatch):
-    """A predictor that knows each scene by its first frame, and goes by one theory's reasons."""
+def question_scenes():
     filmed = []
     film = d.film
-    with monkeypatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(d, "film", lambda scenes: filmed.append(scenes) or film(scenes))
-        d._questions()
-    (scenes,) = filmed
-    clips = d.film(scenes)
+        d.make_questions()
+    return filmed[0]
 
-    # All but the truth make their own fall: sideways off the support, and down.
-    expects_fall = {
-        "stays": np.zeros(len(scenes), dtype=bool),
-        "contact": scenes["gap"] > 0,
-        "type": scenes["supported"] == 0,
-        "overlap": scenes["supported"] < 0.5,
-    }
-    if theory in expects_fall:
-        poses = clips.poses[:, [0] * 20].clone()
-        outward = torch.tensor(np.sign(scenes["side"]), dtype=torch.float32)
-        fall = torch.stack([8 * outward, torch.full_like(outward, -7), 0 * outward], dim=1)
-        falls = torch.tensor(expects_fall[theory])
-        poses[falls, 4:] += fall[falls, None]
-        clips = clips._replace(poses=poses)
 
-    ends = as_uint8(d.draw(clips._replace(poses=clips.poses[:, [0, -1]])))
-    known = {pair[0].tobytes(): pair for pair in ends}
+def oracle(scenes_to_clips):
+    """A predictor that knows each scene by its first frame, and gives these clips' two ends."""
+    scenes = question_scenes()
+    starts, ends = (
+        as_uint8(d.draw(clips._replace(poses=clips.poses[:, [0, -1]])))
+        for clips in (d.film(scenes), scenes_to_clips(scenes))
+    )
+    known = {start[0].tobytes(): pair for start, pair in zip(starts, ends)}
 
     def predictor(held):
         assert (held.shape[1:], held.dtype) == ((4, 64, 64, 3), np.uint8)
         return np.stack([known[video[0].tobytes()] for video in held])
 
     return predictor
+
+
+def planted_predictor(theory, way=0.9):
+    """An oracle that goes by one theory's reasons, and drops a block this share of its way."""
+
+    def imagined(scenes):
+        clips = d.film(scenes)
+        expects_fall = {
+            "stays": np.zeros(len(scenes), dtype=bool),
+            "contact": scenes["gap"] > 0,
+            "type": scenes["supported"] == 0,
+            "overlap": scenes["supported"] < 0.5,
+            "shape": d._really_falls(clips).numpy(),
+        }
+        # It makes its own fall: sideways off the support, and down.
+        drop = (clips.poses[:, 0, 1] - clips.poses[:, -1, 1]).numpy()
+        drop = np.where(drop > 2, drop, 16 * scenes["lower_height"] * scenes["zoom"])
+        fall = np.stack([10 * np.sign(scenes["side"]), -way * drop, 0 * drop], axis=1)
+        poses = clips.poses[:, [0] * 20]
+        poses[:, 4:] += torch.tensor(fall * expects_fall[theory][:, None])[:, None]
+        return clips._replace(poses=poses)
+
+    return oracle(imagined)
+
+
+def ask(ends):
+    return d.ask(lambda held: whole_videos(ends(held)))
 
 
 def whole_videos(ends):
@@ -765,8 +937,8 @@ def whole_videos(ends):
 
 @pytest.mark.parametrize("blur", [0, 2])
 @pytest.mark.parametrize("theory", BABIES)
-def test_a_planted_theory_comes_out_as_planted(theory, blur, monkeypatch):
-    ends = planted_predictor(theory, monkeypatch)
+def test_a_planted_theory_comes_out_as_planted(theory, blur):
+    ends = planted_predictor(theory)
 
     def predictor(held):
         return whole_videos(scipy.ndimage.gaussian_filter(ends(held), blur, axes=(2, 3)))
@@ -776,15 +948,64 @@ def test_a_planted_theory_comes_out_as_planted(theory, blur, monkeypatch):
     assert list(answer["falls"].values()) == pytest.approx(BABIES[theory], abs=0.1 if blur else 0)
 
 
-def test_tipping_points_are_the_centres_of_mass_or_a_half_for_a_baby(monkeypatch):
-    simulator = planted_predictor("shape", monkeypatch)
-    points = d.ask(lambda held: whole_videos(simulator(held)))["tipping_points"]
+def test_tipping_points_are_the_centres_of_mass_or_a_half_for_a_baby():
+    simulator = ask(oracle(d.film))
     truth = {"square": 0.5, "outward L": 0.65, "inward L": 0.35}
-    assert points == pytest.approx(truth, abs=0.04)
+    assert simulator["tipping_points"] == pytest.approx(truth, abs=0.05)
+    assert list(simulator["falls"].values()) == list(simulator["truth"].values()) == BABIES["shape"]
 
-    baby = planted_predictor("overlap", monkeypatch)
-    points = d.ask(lambda held: whole_videos(baby(held)))["tipping_points"]
-    assert list(points.values()) == pytest.approx([0.5] * 3, abs=0.015)
+    points = ask(planted_predictor("overlap"))["tipping_points"]
+    assert list(points.values()) == pytest.approx([0.5] * 3, abs=0.025)
+
+
+@pytest.mark.parametrize("name", ["shape", "balanced"])
+def test_the_deciding_problems_lie_halfway_between_the_two_theories(name):
+    scenes = d.sample_scenes(100, 0, d.PROBLEMS[name] | {"side": 1})
+    centres = np.array([centroid_and_inertia(outline(scene))[0].real for scene in scenes])
+    from_the_truth = centres - scenes["lower_width"] / 2
+    from_overlap = (scenes["supported"] - 0.5) * scenes["base"]
+    assert from_the_truth.mean() == pytest.approx(from_overlap.mean(), rel=0.15)
+    assert min(abs(from_the_truth).min(), abs(from_overlap).min()) > 1 / 16  # a pixel
+
+
+@pytest.mark.parametrize("way, read_as", [(1 / 3, "stays"), (0.45, "stays"), (0.55, "overlap")])
+def test_long_and_short_falls_count_alike_at_half_of_their_way(way, read_as):
+    assert list(ask(planted_predictor("overlap", way))["falls"].values()) == BABIES[read_as]
+
+
+def test_the_mean_picture_holds_no_theory(world):
+    mean = d.draw(d.film(world[:64])).mean(dim=0)
+    answer = d.ask(lambda held: mean.expand(len(held), -1, -1, -1, -1))
+    assert (answer["theory"], answer["draws_block"]) == (None, False)
+
+
+def test_a_perfect_predictor_on_another_scale_is_refused():
+    perfect = oracle(d.film)
+    with pytest.raises(d.UserError, match="floats from 0 to 1.*got floats from -0.37"):
+        d.ask(lambda held: as_floats(whole_videos(perfect(held))) - 0.5)
+
+
+def test_a_problem_that_no_stage_speaks_of_is_reported_apart_with_its_truth(monkeypatch):
+    monkeypatch.setitem(d.PROBLEMS, "drop", d.ON_TOP | {"lift": (0.4, 0.6)})
+
+    def lets_it_hang(scenes):
+        clips = d.film(scenes)
+        hovering = (scenes["lift"] > 0) & (scenes["supported"] >= 1)
+        clips.poses[hovering] = clips.poses[hovering, :1]
+        return clips
+
+    wrong, right = ask(oracle(lets_it_hang)), ask(oracle(d.film))
+    assert (wrong["falls"]["drop"], wrong["truth"]["drop"]) == (0, 1)
+    assert wrong["theory"] == right["theory"] == "shape"
+
+    results = d.analyse(planted([[3, 6, 9, 12]] * 2), [[wrong] * 31, [right] * 31])
+    assert results["predictions"]["wrong_at_end"] == [["drop"], []]
+    text = " ".join(d.summarise(results).split())
+    assert "1 of 2 seeds get all 7 problems right" in text
+    assert "'drop': 50% of those blocks are expected to fall, and 100% do" in text
+
+    monkeypatch.setitem(d.THEORIES, "grown up", [*d.THEORIES["shape"], "drop"])
+    assert [d._theory(each["falls"], 0.25) for each in (wrong, right)] == ["shape", "grown up"]
 
 
 @pytest.mark.parametrize("picture", ["gray", "black", "noise", "vanishing"])
@@ -804,11 +1025,11 @@ def test_a_predictor_that_draws_no_block_holds_no_theory(picture):
 
 
 def test_an_untrained_network_holds_no_theory(model):
-    assert d._ask_network(model, d._questions())["draws_block"] is False
+    assert d.ask(model.predict)["draws_block"] is False
 
 
 def test_a_predictor_must_return_whole_videos():
-    with pytest.raises(d.UserError, match="48 videos of 20 frames; got 48 of 4"):
+    with pytest.raises(d.UserError, match=r"(\d+) videos of 20 frames; got \1 of 4"):
         d.ask(lambda held: held)
 
 
@@ -822,24 +1043,24 @@ def ask_less(patch):
     patch.setattr(d, "_SCENES_PER_SLIDE", 2)
 
 
-def test_the_networks_quick_path_reads_the_same_frames_as_ask(model, few_questions, monkeypatch):
-    read = []
-    read_out = d._read_out
+def test_stills_are_moments_of_the_clips_in_which_nothing_moves(model, monkeypatch):
+    lessons = []
+    monkeypatch.setattr(d, "train_epoch", lambda *arguments: lessons.append(arguments))
+    clips = d.film(d.sample_scenes(50, 1, d.FLOATING))
+    d.learn_to_see(model, clips, d.Config())
+    assert lessons == []
 
-    def noted(ends, clips):
-        read.append(ends.int())
-        return read_out(ends, clips)
-
-    monkeypatch.setattr(d, "_read_out", noted)
-    model.decoder[-1].weight.data *= 100  # so that its patches have colour, and move
-    assert d.ask(model.predict) == d._ask_network(model, d._questions())
-
-    slow, quick = torch.cat(read).chunk(2)
-    assert (slow - quick).abs().max() <= 1  # of 255
-    assert (slow[:, 0] - slow[:, 1]).abs().max() > 3
+    d.learn_to_see(model, clips, replace(d.PRESETS["sgd"], stills=2))
+    assert [lesson[-1] for lesson in lessons] == [1, 2]
+    _, optimizer, stills, *_ = lessons[0]
+    assert isinstance(optimizer, d.Muon) and optimizer.defaults["lr"] == d.Config().lr
+    assert stills.poses.shape == (50, 20, 3) and (stills.poses == stills.poses[:, :1]).all()
+    moments = (stills.poses == clips.poses).all(dim=2)
+    assert moments.any(dim=1).all()
+    assert len(moments.int().argmax(dim=1).unique()) > 5
 
 
-# ==== 9. Statistics
+# ==== 7 and 11. Regression and verdicts
 
 
 def planted(onsets, control_onsets=None, sizes=(20, 20, 20, 20)):
@@ -945,6 +1166,41 @@ def test_an_observer_that_ends_without_the_rules_gets_no_ranking():
         assert "gives no order" in d.summarise(results)
 
 
+def test_a_rule_that_passed_once_and_fails_at_the_end_is_not_learned():
+    surprise = planted([[3, 6, 9, 12]] * 2)
+    surprise[1, -1, 2, :, 2] += 40  # one seed forgets the control of one rule
+    results = d.analyse(surprise)
+    assert results["rules"]["overlap"]["onset"] == [9, 9]
+    assert results["rules"]["overlap"]["learned"] == results["verdict"]["learned"] == [True, False]
+
+
+def test_a_rule_with_high_accuracy_but_negative_delta_kl_is_not_learned():
+    surprise = planted([[3, 6, 9, 12]])
+    surprise[0, -1, 0, 0, 0] = 1e4  # one expected video is a great surprise
+    assert d.analyse(surprise)["rules"]["contact"]["learned"] == [False]
+
+
+def test_the_summary_gives_the_interval_over_seeds_and_the_onsets():
+    seeds = [planted([[onset, 9, 9, 99]], sizes=(size,) * 4) for onset, size in ((4, 20), (7, 60))]
+    results = d.analyse(np.concatenate(seeds))
+    low, high = scipy.stats.ttest_1samp(
+        results["rules"]["contact"]["slope"], 0
+    ).confidence_interval()
+    _, contact, _, _, shape, note, *_ = d.summarise(results).splitlines()
+    assert float(contact.split()[3]) == pytest.approx((high - low) / 2, rel=0.05)
+    assert contact.endswith(" 4 7") and shape.endswith(" never never")
+    assert "interval over seeds" in note
+    assert "This is one seed" in d.summarise(d.analyse(seeds[0]))
+
+
+@pytest.mark.parametrize("seeds", [1, 2])
+def test_a_constant_delta_kl_has_a_flat_line_and_no_nan(seeds):
+    results = d.analyse(np.tile([1.0, 4.0, 1.0], (seeds, 5, 4, 2, 1)))
+    rule = results["rules"]["type"]
+    assert (rule["slope"][0], rule["stderr"][0], rule["p"][0]) == (0, 0, 1)
+    assert "nan" not in d.summarise(results)
+
+
 def test_the_summary_counts_the_order_among_the_seeds_that_learned():
     in_order = planted([[9] * 4], sizes=(40, 30, 20, 10))
     backwards = planted([[9] * 4], sizes=(10, 20, 30, 40))
@@ -984,6 +1240,27 @@ def test_a_developer_with_a_babys_stages_is_told_from_those_without():
     assert "stays then shape (1 of 3)" in text
 
 
+def test_a_rival_theory_is_no_stage_of_a_baby(monkeypatch):
+    monkeypatch.setitem(d.THEORIES, "all fall", list(d.PROBLEMS))
+    monkeypatch.setitem(BABIES, "all fall", [1] * 6)
+    results = d.analyse(planted([[3, 6, 9, 12]]), [developer("all fall", *d.STAGES)])
+    assert results["predictions"]["verdict"]["seeds_in_childrens_order"] == 1
+    assert list(results["predictions"]["truth"].values()) == BABIES["shape"]
+
+    steps = [label.get_text() for label in d.plot(results)["development"].axes[0].get_yticklabels()]
+    assert steps == ["rival: all fall", "stays", "contact", "type", "overlap", "shape"]
+
+
+def test_only_snapshots_between_fog_or_stays_and_the_first_shape_could_show_a_stage():
+    answers = developer("type", "stays", "type", "shape", "type", "shape")
+    for answer in answers[:4]:
+        answer["draws_block"] = False
+    never_gets_there = developer("stays", "type")
+    results = d.analyse(planted([[3, 6, 9, 12]] * 2), [answers, never_gets_there])
+    assert results["predictions"]["could_show"] == [1 + 5, 26]
+    assert results["predictions"]["wrong_at_end"] == [[], ["overlap", "shape"]]
+
+
 def test_the_verdict_is_also_given_at_other_tolerances():
     sloppy = developer(*BABIES, error=0.2)
     by_tolerance = d.analyse(planted([[3, 6, 9, 12]]), [sloppy])["predictions"][
@@ -1001,7 +1278,7 @@ def test_the_summary_says_what_familiarity_gives(sizes, says):
     assert f"{says} " in last_sentence
 
 
-# ==== 10. The whole experiment
+# ==== The whole experiment
 
 TINY = d.Config(seeds=(0,), epochs=3, train_size=8, pool=16384, val_size=4, probes=2, batch_size=4)
 FLAGS = "--quick --epochs 3 --train-size 8 --val-size 4 --probes 2 --batch-size 4".split()
@@ -1020,21 +1297,61 @@ def results_in(folder):
 def finished(tmp_path_factory):
     """A tiny run, from start to figures, in a folder with an awkward name."""
     out = tmp_path_factory.mktemp("my résumé Ω") / "run"
-    with pytest.MonkeyPatch.context() as patch, d._threads(2):
+    with pytest.MonkeyPatch.context() as patch:
         ask_less(patch)
         assert cli(*FLAGS, "--out", out) == 0
     return out
 
 
-def test_the_experiment_in_memory_gives_the_command_lines_numbers(finished, few_questions):
+def test_the_experiments_text_runs_on_public_names_and_gives_the_command_lines_numbers(
+    finished, few_questions
+):
+    notebook = {}
+    exec("from dev_sgd import *\n" + inspect.getsource(d.experiment), notebook)
+    assert notebook["experiment"] is not d.experiment
+
     saved = results_in(finished)
     for rule in saved["rules"].values():
         del rule["exposure"]
-    for key, value in d.experiment(TINY).items():
-        assert value == saved[key]
+    results = notebook["experiment"](TINY, "cpu")
+    assert results == {key: saved[key] for key in results}
+    assert {"rules", "predictions", "familiarity", "config"} <= results.keys()
 
 
-# ==== 11. Run folder
+def test_sgd_after_stills_is_the_same_in_memory_and_stopped_in_a_folder(out, tmp_path):
+    config = replace(TINY, optimizer="sgd", lr=1e-4, stills=1)
+    run = d.Run(tmp_path / "sgd", config)
+    d.train(run, "cpu", until=1)
+    d.train(run, "cpu")
+    assert run.losses(0)[1, 0] < d.Run(out).losses(0)[1, 0]  # at epoch 0 it has learned
+
+    saved, results = d.report(run, device="cpu"), d.experiment(config, "cpu")
+    assert saved["rules"]["type"]["delta_kl"] == results["rules"]["type"]["delta_kl"]
+
+
+def test_the_experiment_takes_the_card_if_there_is_one(monkeypatch):
+    def no_card(*sizes, device):
+        raise RuntimeError("no driver")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", no_card)
+    with pytest.raises(d.UserError, match="--device cuda .*no driver"):
+        d.experiment(TINY)
+
+
+@pytest.mark.parametrize("flushing", [False, True])
+def test_the_callers_threads_and_denormals_are_put_back(flushing, two_threads):
+    def flushes():
+        return (torch.tensor(1e-30) * 1e-10).item() == 0
+
+    with d.cpu_settings(d.PRESETS["paper"]):  # to put back the other tests' own
+        possible = torch.set_flush_denormal(flushing)
+        with d.cpu_settings(TINY):
+            assert (torch.get_num_threads(), flushes()) == (1, possible)
+        assert (torch.get_num_threads(), flushes()) == (2, flushing and possible)
+
+
+# ==== 14. Run folder
 
 
 @pytest.fixture
@@ -1138,8 +1455,8 @@ def test_a_config_saved_again_by_an_editor_still_opens(encoding, out):
 
 def test_a_newer_format_is_refused(out, refused):
     record = json.loads((out / "config.json").read_text())
-    (out / "config.json").write_text(json.dumps(record | {"format": 3}))
-    refused("format 3 is newer", "report", "--out", out)
+    (out / "config.json").write_text(json.dumps(record | {"format": 4}))
+    refused("format 4 is newer", "report", "--out", out)
 
 
 @pytest.mark.parametrize("changes", [{}, {"epochs": 25}, {"probes": 8}])
@@ -1147,7 +1464,7 @@ def test_a_quick_folder_of_format_1_opens_by_the_call_that_made_it(changes, tmp_
     """.ci/compat.py makes the same kind of check on folders that the first release really wrote."""
     then = replace(d.PRESETS["quick"], **{"epochs": 20, "probes": 128} | changes)
     record = asdict(then) | {"format": 1}
-    del record["recipe"]
+    del record["recipe"], record["stills"]
     (tmp_path / "config.json").write_text(json.dumps(record))
     header = "seed,epoch,rule,pair,expected,violated,control"
     (tmp_path / "surprise.csv").write_text(f"{header}\n0,19,type,5,1.5,2.5,3.5\n")
@@ -1158,33 +1475,58 @@ def test_a_quick_folder_of_format_1_opens_by_the_call_that_made_it(changes, tmp_
     assert np.isfinite(run.surprise()[0]).sum() == 3
 
 
-@pytest.mark.parametrize("name", ["FRICTION", "FLOOR", "OPACITY", "WARM_UP", "MAX_GRADIENT"])
-def test_networks_older_than_a_constant_are_called_so(name, out, monkeypatch, capsys):
-    monkeypatch.setattr(d, name, 0.9 * getattr(d, name))
-    assert cli("train", *FLAGS, "--out", out) == 0
-    assert "older than the code" in capsys.readouterr().out
+def test_a_format_2_folder_resumes_with_muons_momentum_from_inside_adam(tmp_path, finished):
+    """That release kept the momentum of Muon's weights in the second group of a fused Adam."""
+    d.train(d.Run(tmp_path, TINY), "cpu", until=2)
+    record = json.loads((tmp_path / "config.json").read_text()) | {"format": 2}
+    del record["stills"]
+    (tmp_path / "config.json").write_text(json.dumps(record))
+    for path in tmp_path.glob("seed-0/*.pt"):
+        saved = torch.load(path, weights_only=True)
+        saved.pop("settings", None)
+        for state in saved.get("state", {}).values():
+            state["step"] = torch.tensor(float(state["step"]))
+        torch.save(saved, path)
+
+    d.train(d.Run(tmp_path, TINY), "cpu")
+    assert not list(tmp_path.glob("seed-0/replaced-*"))
+    assert same_weights(tmp_path / "seed-0/epoch-003.pt", finished / "seed-0/epoch-003.pt")
 
 
-@pytest.mark.parametrize(
-    "old, new, older",
-    [
-        ("epochs_done // 50", "epochs_done // 60", True),  # acts only late, and in another preset
-        ("# Warm start:", "# A warm start:", False),
-        ("Let go of the upper block.", "Drop it.", False),
-        ("PASS = 0.75", "PASS = 0.9", False),
-        ("months=3,", "months=2,", False),
-    ],
-)
-def test_only_an_edit_to_world_model_or_training_makes_networks_older(
-    old, new, older, out, monkeypatch, capsys
-):
-    source = (HERE / "dev_sgd.py").read_text(encoding="utf-8")
-    assert old in source
-    monkeypatch.setattr(d, "_CODE", d._without_comments(source.replace(old, new)))
+@pytest.mark.parametrize("command", ["train", "report"])
+def test_a_file_that_has_changed_since_training_is_said_to_have(command, out, monkeypatch, capsys):
+    assert cli(command, *FLAGS, "--out", out) == 0
+    assert "has changed" not in capsys.readouterr().out
 
-    assert cli("report", "--out", out) == 0
-    assert results_in(out)["older_than_code"] is older
-    assert ("older than the code" in capsys.readouterr().out) is older
+    monkeypatch.setattr(d, "_CODE", d._CODE + 1)
+    assert cli(command, *FLAGS, "--out", out) == 0
+    assert "dev_sgd.py has changed since training" in capsys.readouterr().out
+    assert results_in(out)["older_than_code"] is (command == "report")
+
+
+def test_a_run_that_stopped_in_epoch_1_starts_afresh_with_the_mended_code(out, tmp_path, finished):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(d, "_CODE", 0)
+        patch.setattr(d, "PATCHES", 5)
+        patch.setattr(d, "train_epoch", lambda *arguments: 1 / 0)
+        assert cli(*FLAGS, "--out", tmp_path / "mended") == 2
+    assert cli(*FLAGS, "--out", tmp_path / "mended") == 0
+    assert results_in(tmp_path / "mended") == results_in(finished)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adam", "sgd"])
+def test_an_optimiser_with_other_weights_is_refused(optimizer, tmp_path, refused, monkeypatch):
+    command = ["train", *FLAGS, "--optimizer", optimizer, "--lr", 1e-4, "--out", tmp_path]
+    assert cli(*command, "--until", 1) == 0
+
+    def other_weights(model, config):
+        made = make_optimizer(model, config)
+        made.param_groups[-1]["params"].pop(0)
+        return made
+
+    make_optimizer = d.make_optimizer
+    monkeypatch.setattr(d, "make_optimizer", other_weights)
+    refused("optimiser's weights were edited.*new --out", *command)
 
 
 def test_weights_that_no_longer_fit_the_model_are_named(out, refused, monkeypatch):
@@ -1203,13 +1545,73 @@ def test_a_cut_or_corrupted_snapshot_is_named(command, out, refused):
         refused("epoch-001.pt is damaged: delete it", command, *FLAGS, "--out", out)
 
 
-def test_a_deleted_snapshot_is_made_again(out, finished):
+def test_a_deleted_snapshot_is_made_again_and_two_trainings_are_never_mixed(out, finished):
     (out / "seed-0" / "epoch-001.pt").unlink()
+    assert cli("train", *FLAGS, "--until", 1, "--out", out) == 0
+    assert d.Run(out).losses(0).shape == (2, 2)
+    (kept,) = out.glob("seed-0/replaced-*/epoch-003.pt")
+    assert same_weights(kept, finished / "seed-0/epoch-003.pt")
+
     assert cli("train", *FLAGS, "--out", out) == 0
-    assert same_weights(out / "seed-0/epoch-001.pt", finished / "seed-0/epoch-001.pt")
+    assert same_weights(out / "seed-0/epoch-003.pt", kept)
 
 
-def test_loading_never_runs_pickled_code(out, refused, tmp_path):
+@pytest.mark.parametrize("command", ["probe", "report"])
+@pytest.mark.parametrize("missing", ["epoch-000.pt", "epoch-002.pt"])
+def test_a_gap_among_the_snapshots_is_named(command, missing, out, refused):
+    (out / "seed-0" / missing).unlink()
+    refused(f"{missing} is missing", command, "--out", out)
+
+
+def test_an_unfinished_report_never_replaces_a_finished_one(out, tmp_path):
+    out = tmp_path / "longer"
+    assert cli(*FLAGS, "--epochs", 4, "--out", out) == 0
+    whole = results_in(out)
+    (out / "seed-0" / "epoch-004.pt").unlink()
+    assert cli("report", "--out", out) == 0
+    assert results_in(out) == whole
+    assert results_in(out / "unfinished")["epochs"] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("command", ["train", "report"])
+@pytest.mark.parametrize("other", [{"beta": 2}, {"seeds": (1,)}])
+def test_a_seed_from_another_run_is_refused(command, other, out, tmp_path, refused):
+    elsewhere = d.Run(tmp_path / "elsewhere", replace(TINY, **other))
+    d.train(elsewhere, "cpu")
+    shutil.copytree(
+        elsewhere.snapshots(*elsewhere.seeds)[0].parent, out / "seed-0", dirs_exist_ok=True
+    )
+    refused(
+        "seed-0.epoch-000.pt is from another seed or other settings", command, *FLAGS, "--out", out
+    )
+
+
+@pytest.mark.parametrize("content", [{"weight": torch.ones(2)}, torch.ones(2), [1]])
+def test_a_snapshot_from_another_program_is_named(content, out, refused):
+    torch.save(content, out / "seed-0" / "epoch-002.pt")
+    refused("epoch-002.pt was not written by dev_sgd", "report", "--out", out)
+
+
+def test_a_refused_command_adds_no_seeds(out, refused, monkeypatch):
+    command = [*FLAGS, "--seeds", 0, 7, "--out", out]
+    refused("--beta", *command, "--beta", 2)
+    with d._locked(out / "seed-0"):
+        refused("another process", *command)
+    with monkeypatch.context() as patch:
+        patch.setitem(d.RULES, "mine", d.Rule(4, d.ON_TOP, d.ON_TOP))
+        refused("rule 'mine'", *command)
+    (out / "seed-0" / "epoch-001.pt").write_bytes(b"")
+    refused("damaged", *command)
+
+
+def test_a_file_named_like_a_seed_is_left_alone(tmp_path):
+    d.Run(tmp_path, TINY)
+    (tmp_path / "seed-notes.txt").write_text("mine")
+    assert d.Run(tmp_path, replace(TINY, beta=2)).config.beta == 2
+    assert (tmp_path / "seed-notes.txt").read_text() == "mine"
+
+
+def test_a_snapshot_with_plainly_pickled_code_is_refused(out, refused, tmp_path):
     class Trap:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "sprung"),)
@@ -1229,7 +1631,7 @@ def test_a_file_system_without_locks_works(tmp_path, monkeypatch):
     assert (tmp_path / "seed-0" / "epoch-003.pt").exists()
 
 
-# ==== 12. Figures
+# ==== 16. Figures
 
 
 def curves_by_label(ax):
@@ -1250,7 +1652,13 @@ def test_each_curve_is_drawn_under_its_own_label():
     for name, rule in results["rules"].items():
         assert np.diff(lines[name]) == pytest.approx(rule["slope"][0])
 
-    falls = curves_by_label(figures["development"].axes[0])
+    staircase, falls, *key = figures["development"].axes
+    assert staircase.lines[0].get_ydata()[:25:5] == pytest.approx([0, 1, 2, 3, 4])
+    assert [ax.get_title() for ax in key if ax.images] == list(d.PROBLEMS)
+    assert ["falls" in ax.get_xlabel() for ax in key] == BABIES["shape"]
+    assert left["pass mark"][0] == right["pass mark"][0] == 0.75
+
+    falls = curves_by_label(falls)
     assert [np.argmax(falls[name]) for name in d.PROBLEMS] == [5, 10, 15, 20, 0, 15]
     points = curves_by_label(figures["tipping_points"].axes[0])
     assert (points["outward L"][0], points["inward L"][0]) == (0.6, 0.4)
@@ -1266,12 +1674,65 @@ def test_a_runs_figures_label_its_videos_and_losses_rightly(finished):
     losses = curves_by_label(figures["loss"].axes[0])
     assert losses["validation"] == pytest.approx(run.losses(0)[1])
 
+    models = [run.model(0, epoch) for epoch in range(4)]
+    assert d.plot(results, models=models).keys() == figures.keys()
 
-def test_a_figure_can_show_itself_in_a_notebook(video):
-    assert d.show({"a fall": video})._repr_png_().startswith(b"\x89PNG")
+
+class Observer:
+    surprise = staticmethod(sees_only_motion)
 
 
-# ==== 13. Stages
+class Imaginer(Observer):
+    def __init__(self, epoch):
+        self.epoch = epoch
+
+    def predict(self, held):
+        return np.full((len(held), 20, 64, 64, 3), self.epoch, np.uint8)
+
+
+def test_models_of_ones_own_get_every_figure_that_they_allow():
+    results = d.analyse(planted([[3, 6, 9, 12]]))
+    wanted = {"delta_kl", "accuracy", "rules", *(f"surprise_{name}" for name in d.RULES)}
+    assert d.plot(results, models=[Observer()] * 31).keys() == wanted
+
+    figures = d.plot(results, models=[Imaginer(epoch) for epoch in range(31)])
+    assert figures.keys() == wanted | {"imagination"}
+    _, *imagined = figures["imagination"].videos
+    assert [int(label.split()[-1]) for label, _ in imagined] == [v.max() for _, v in imagined]
+    assert imagined[-1][0].endswith("epoch 30")
+
+    with pytest.raises(d.UserError, match="need 31 models, one an epoch; got 30"):
+        d.plot(results, models=[Observer()] * 30)
+
+
+def test_a_comparison_has_a_column_for_each_run_over_the_clips_seen(finished):
+    own = d.analyse(planted([[3, 6, 9, 12]]))
+    figures = d.plot({"rules": own, "saved": finished / "results.json"})
+    assert list(figures) == ["comparison"]
+
+    own_top, saved_top, own_bottom, saved_bottom = figures["comparison"].axes[:4]
+    assert (own_top.get_title(), saved_top.get_title()) == ("rules", "saved")
+    assert curves_by_label(own_top)["type"] == pytest.approx(own["rules"]["type"]["delta_kl"][0])
+    assert own_bottom.get_xlabel() == "epoch" and "clips" in saved_bottom.get_xlabel()
+    assert saved_bottom.lines[0].get_xdata() * 1000 == pytest.approx([0, 8, 16, 24])
+    assert list(curves_by_label(saved_bottom)) == list(d.PROBLEMS)
+
+    with pytest.raises(d.UserError, match="'mine' must be results"):
+        d.plot({"mine": [1, 2]})
+
+
+def test_what_show_returns_is_strips_that_play_and_that_it_can_save(video, tmp_path):
+    figure = d.show({"a fall": video[:1], "short": video[1:, :1]}, tmp_path / "film.gif")
+    assert [ax.get_ylabel() for ax in figure.axes] == ["a fall", "short"]
+    assert figure._repr_png_().startswith(b"\x89PNG")
+
+    saved = (tmp_path / "film.gif").read_bytes()
+    assert base64.b64encode(saved).decode() in figure._repr_html_()
+    assert saved.count(b"\x21\xf9\x04") > 5  # a GIF has such a header before each new frame
+    assert imread(io.BytesIO(saved), format="gif").shape[:2] == (230, 320)
+
+
+# ==== 15. Train, probe, report
 
 
 def start(*arguments, **options):
@@ -1327,15 +1788,32 @@ def test_ctrl_c_around_any_write_loses_nothing(stop_at, written, tmp_path, finis
     assert same_weights(tmp_path / "seed-0/epoch-003.pt", finished / "seed-0/epoch-003.pt")
 
 
-def test_seeds_train_at_the_same_time_and_leave_nothing_behind(tmp_path, monkeypatch):
+def test_seeds_train_at_the_same_time_and_leave_nothing_behind(tmp_path, monkeypatch, two_threads):
     meeting = threading.Barrier(2, timeout=60)  # breaks unless both seeds are mid-step at once
-    monkeypatch.setattr(d, "_descend", lambda *arguments: meeting.wait())
+    monkeypatch.setattr(d.Muon, "step", lambda self: meeting.wait())
     threads, random_state = threading.active_count(), torch.get_rng_state()
-    with d._threads(2):
-        d.train(d.Run(tmp_path, replace(TINY, seeds=(0, 1))), "cpu", until=1)
-        assert torch.get_num_threads() == 2
+    d.train(d.Run(tmp_path, replace(TINY, seeds=(0, 1))), "cpu", until=1)
+    assert torch.get_num_threads() == 2
     assert threading.active_count() == threads
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_one_seeds_error_stops_the_others_in_the_middle_of_an_epoch(tmp_path, monkeypatch):
+    def endless_or_broken(model, optimizer, clips, config, seed, epoch):
+        for _ in range(1000 * (1 - seed)):
+            d.elbo(model, d.draw(clips.pick(0)), config)
+        ended.append(seed)
+        raise ZeroDivisionError
+
+    ended = []
+    monkeypatch.setattr(d, "train_epoch", endless_or_broken)
+    with pytest.raises(ZeroDivisionError):
+        d.train(d.Run(tmp_path, replace(TINY, seeds=(0, 1))), "cpu")
+    assert ended == [1]
+
+
+def card_is_full(*arguments):
+    raise torch.OutOfMemoryError("CUDA out of memory")
 
 
 @pytest.mark.parametrize(
@@ -1343,35 +1821,53 @@ def test_seeds_train_at_the_same_time_and_leave_nothing_behind(tmp_path, monkeyp
     [
         (lambda *arguments: torch.empty(10**15), "out of memory"),
         (lambda *arguments: np.empty(10**15), "out of memory"),
-        (lambda *arguments: 1 / 0, r"ZeroDivisionError in _train_epoch, line \d+"),
+        (lambda *arguments: 1 / 0, r"ZeroDivisionError in train_epoch, line \d+"),
+        (card_is_full, "out of memory.*--batch-size"),
     ],
 )
 def test_a_workers_error_is_one_line(fault, says, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(d, "_descend", fault)
+    monkeypatch.setattr(d, "elbo", fault)
+    monkeypatch.setattr(d, "_validate", lambda *arguments: 1.0)
     assert cli("train", *FLAGS, "--out", tmp_path) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert re.search(says, line)
 
 
-def test_the_time_left_is_for_all_the_work_and_silence_is_broken(monkeypatch, capsys):
-    monkeypatch.setattr(time, "monotonic", iter([0, 2, 10, 11]).__next__)
-    progress = d._Progress("training", work=100)
-    progress.add(d._Step(work=5))
-    progress.add(d._Step(work=5))
-    progress.add(d._Step(work=1, news="news"))
-    lines = capsys.readouterr().out.splitlines()
-    assert lines == ["training ...", "training ...  0:01:30 left", "news  0:01:29 left"]
+def test_long_work_shows_its_share_done_and_the_time_left(model, video, monkeypatch):
+    lines = []
+    heard = threading.Event()
+
+    def say(line):
+        lines.append(line)
+        if "25%" in line:
+            heard.set()
+
+    def job(watch):
+        watch(model)
+        model.surprise(video)  # 2 clips of 8
+        return heard.wait(timeout=60)
+
+    clock = itertools.chain([0], itertools.repeat(30))
+    monkeypatch.setattr(d, "time", SimpleNamespace(monotonic=clock.__next__))
+    monkeypatch.setattr(d, "_PATIENCE", 0.01)
+    monkeypatch.setattr(d, "_say", say)
+    assert d._in_threads("working", [job], 8, 1, TINY, "cpu") == [True]
+    assert re.fullmatch("working ... 25%, 0:01:30 left", lines[-1])
 
 
 def test_more_seeds_extend_a_run_and_a_deleted_one_is_left_out(out):
     rows = (out / "surprise.csv").read_text()
-    kept = [out / "seed-0/epoch-003.pt", out / "cache/seed-0/epoch-003.pt"]
+    kept = list(out.glob("seed-0/epoch-*"))
     times = [path.stat().st_mtime_ns for path in kept]
     assert cli(*FLAGS, "--seeds", 7, "--out", out) == 0
     assert [path.stat().st_mtime_ns for path in kept] == times
     assert (out / "surprise.csv").read_text().startswith(rows)
     assert results_in(out)["seeds"] == [0, 7]
     assert not same_weights(out / "seed-0/epoch-000.pt", out / "seed-7/epoch-000.pt")
+
+    rows = (out / "surprise.csv").read_text()
+    assert cli("probe", "--seeds", 7, "--out", out) == 0
+    assert (out / "surprise.csv").read_text() == rows
 
     shutil.rmtree(out / "seed-7")
     assert cli("report", "--out", out) == 0
@@ -1382,6 +1878,9 @@ def test_more_seeds_extend_a_run_and_a_deleted_one_is_left_out(out):
 
 def test_an_unfinished_run_is_reported_as_far_as_it_goes(out, tmp_path, capsys):
     command = [*FLAGS, "--epochs", 5, "--out", tmp_path / "long"]
+    assert cli(*command, "--until", 2) == 0
+    assert "A report needs 3 epochs" in capsys.readouterr().out
+
     assert cli(*command, "--until", 3) == 0
     assert "Unfinished: this is up to epoch 3 of 5" in capsys.readouterr().out
     assert results_in(tmp_path / "long")["finished"] is False
@@ -1393,7 +1892,7 @@ def test_an_unfinished_run_is_reported_as_far_as_it_goes(out, tmp_path, capsys):
 
 def test_a_loss_that_is_not_finite_is_not_saved_and_the_advice_works(tmp_path, capsys):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(d, "_muon_step", lambda momentum, mixed: momentum * math.nan)
+        patch.setattr(d, "_evened_out", lambda momentum, mixed: momentum * math.nan)
         assert cli("train", *FLAGS, "--out", tmp_path) == 2
     assert re.search("not finite in epoch 1.*lower --lr", capsys.readouterr().err)
     assert [path.name for path in tmp_path.glob("seed-0/epoch-*")] == ["epoch-000.pt"]
@@ -1406,9 +1905,9 @@ def test_a_centred_network_is_loaded_as_one(tmp_path):
     run = d.Run(tmp_path, replace(TINY, optimizer="adam", recipe="centred"))
     d.train(run, "cpu", float32=True, until=1)
     held_out = d.film(d.validation_scenes(TINY))
-    (losses,) = d._validate(run.model(0), held_out, run.config)
+    loss = d._validate(run.model(0), held_out, run.config)
     assert run.model(0).centred
-    assert losses.mean().item() == pytest.approx(run.losses(0)[1, -1])
+    assert loss == pytest.approx(run.losses(0)[1, -1])
 
 
 def test_the_compile_flag_hands_graphs_to_the_compiler(tmp_path, finished, monkeypatch):
@@ -1421,26 +1920,62 @@ def test_the_compile_flag_hands_graphs_to_the_compiler(tmp_path, finished, monke
 
     monkeypatch.setattr(torch, "compile", lambda function: compile(function, backend=backend))
     assert cli("train", *FLAGS, "--compile", "--out", tmp_path) == 0
-    assert any("encoder" in code for code in graphs)
-    assert any("decoder" in code for code in graphs)
+    assert any("conv2d" in code for code in graphs)  # the encoder
+    assert any("silu" in code for code in graphs)  # the decoder
     assert same_weights(tmp_path / "seed-0/epoch-003.pt", finished / "seed-0/epoch-003.pt")
 
 
 def test_a_missing_compiler_is_one_line(out, refused, monkeypatch):
     def no_compiler(function):
-        raise RuntimeError("No working C++ compiler found\nand eighty lines more")
+        raise RuntimeError("backend='inductor' raised:\nNo working C++ compiler\nand 80 lines more")
 
     monkeypatch.setattr(torch, "compile", no_compiler)
     refused("--compile .*No working C", "train", *FLAGS, "--compile", "--out", out)
 
 
-def test_a_report_needs_neither_the_table_nor_the_cache(out, finished):
+def test_a_report_does_not_need_the_table(out, finished):
     (out / "surprise.csv").write_bytes(b"\xff spoiled by a spreadsheet")
-    (out / "cache/seed-0/epoch-001.pt").write_bytes(b"damaged")
-    (out / "cache/seed-0/epoch-002.pt").unlink()
+    with pytest.raises(d.UserError, match="cannot read .*surprise.csv"):
+        d.Run(out).surprise()
     assert cli("report", "--out", out) == 0
     assert results_in(out) == results_in(finished)
     assert (out / "surprise.csv").read_bytes() == (finished / "surprise.csv").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["surprise.csv", "stimuli.npz", "development.png"])
+def test_a_file_that_is_held_open_does_not_stop_the_report(name, out, monkeypatch, capsys):
+    def held_open(part, path):
+        if path.name == name:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        rename(part, path)
+
+    rename = Path.replace
+    monkeypatch.setattr(Path, "replace", held_open)
+    (out / "results.json").unlink()
+    assert cli("report", "--out", out) == 0
+    assert re.search(f"warning: cannot write .*{name}", capsys.readouterr().err)
+    assert results_in(out)["finished"]
+
+
+def test_a_report_deletes_no_picture_that_it_did_not_write(out, tmp_path):
+    mine = [folder / "surprise_my_model.png" for folder in (out / "figures", tmp_path)]
+    for path in mine:
+        path.write_text("mine")
+    d.report(d.Run(out), copy_to=tmp_path, device="cpu")
+    assert [path.read_text() for path in mine] == ["mine", "mine"]
+
+
+def test_probing_measures_afresh_whatever_was_edited(out, monkeypatch):
+    before = d.Run(out).surprise()[0]
+    kl = d.kl_divergence
+    monkeypatch.setattr(d, "kl_divergence", lambda q, p: 2 * kl(q, p))
+    d.probe(d.Run(out), "cpu")
+    assert np.allclose(d.Run(out).surprise()[0], 2 * before, atol=1e-5)
+
+
+def test_a_small_pool_is_said_to_be_raised(tmp_path, capsys):
+    assert cli("train", *FLAGS, "--pool", 3, "--until", 0, "--out", tmp_path) == 0
+    assert "--pool 3 is less than an epoch, and is raised to 8" in capsys.readouterr().out
 
 
 def test_the_exports_hold_what_evaluate_gives(finished, few_questions):
@@ -1466,12 +2001,15 @@ def test_a_report_is_never_stale(out, finished, monkeypatch):
     (edited_curve,) = results_in(out)["rules"]["shape"]["delta_kl"]
     assert edited_curve[3] == pytest.approx(scores["shape"]["delta_kl"])
     assert edited_curve[3] != curve[3]
+    exported = np.load(out / "stimuli.npz")["shape_expected"]
+    assert np.array_equal(exported, d.make_stimuli(2)["shape_expected"])
     assert results_in(out)["thresholds"]["pass"] == 0.9
 
 
 def test_a_fifth_rule_needs_no_new_training_and_leaves_no_trace(out, finished, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(d.RULES, "drop", d.Rule(4, d.ON_TOP | {"lift": (0.4, 0.6)}, d.ON_TOP))
+        assert np.isnan(d.Run(out).surprise()[0]).any(axis=(0, 2, 3)).tolist() == [0, 0, 0, 0, 1]
         assert cli("report", "--out", out) == 0
     assert results_in(out)["verdict"]["chance"] == 1 / 120
     assert (out / "figures" / "surprise_drop.png").exists()
@@ -1495,33 +2033,30 @@ def test_open_loop_scores_tell_a_perfect_predictor_from_a_still_one(model, monke
     }
 
 
-def test_exposure_counts_the_falls_in_each_situation():
+def test_exposure_counts_the_falls_in_each_situation(out, monkeypatch):
     mix = [(1, d.FLOATING), (2, d.TOUCHING), (3, d.TEETERING), (4, d.LOPSIDED), (10, L | d.ON_TOP)]
     scenes = np.concatenate([d.sample_scenes(n, 9, ranges) for n, ranges in mix])
-    exposure = d._exposure(scenes, d.film(scenes))
-    assert exposure == {"contact": 0.05, "type": 0.1, "overlap": 0.15, "shape": 0.2}
+    monkeypatch.setattr(d, "training_scenes", lambda config: scenes)
+    rules = d.report(d.Run(out), device="cpu")["rules"]
+    assert [rule["exposure"] for rule in rules.values()] == [0.05, 0.1, 0.15, 0.2]
 
 
 def test_probing_works_whatever_precision_the_user_has_set(out, monkeypatch):
     monkeypatch.setattr(torch.backends, "fp32_precision", "ieee", raising=False)
-    shutil.rmtree(out / "cache")
     assert cli("probe", "--out", out) == 0
 
 
 @needs_cuda
-@pytest.mark.parametrize("preset", ["default", "paper"])
-def test_on_cuda_no_step_waits_for_the_host(preset):
-    config = replace(d.PRESETS[preset], train_size=64)
-    model = d._untrained(config, 0, torch.device("cuda"))
-    clips = d.film(d.sample_scenes(64), "cuda")
-    steps = d._train_epoch(model, d._optimizer(model, config), clips, config, 0, 1)
-    next(steps)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        sums = next(steps)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert sums.isfinite().all()
+@pytest.mark.parametrize("preset", ["default", "adam", "sgd", "paper"])
+def test_on_cuda_every_preset_lowers_its_loss(preset):
+    config = replace(d.PRESETS[preset], epochs=3, train_size=64, stills=1)
+    model = d.make_model(config)
+    clips = d.film(d.sample_scenes(64))
+    before = d._validate(model, clips.to("cuda"), config)
+    d.learn_to_see(model, clips, replace(config, stills=int(preset == "sgd")))
+    for epoch in (1, 2, 3):
+        train_epoch(model, config, clips, epoch)
+    assert d._validate(model, clips.to("cuda"), config) < before
 
 
 @needs_cuda
@@ -1529,9 +2064,10 @@ def test_on_cuda_no_step_waits_for_the_host(preset):
 def test_a_run_moves_between_devices(first, second, out, tmp_path, stimuli):
     command = [*FLAGS, "--epochs", 4, "--out", tmp_path / "moved"]
     assert cli(*command, "--until", 3, "--device", first) == 0
-    measured = contents(tmp_path / "moved" / "cache")
+    kept = contents(tmp_path / "moved" / "seed-0")
+    del kept[tmp_path / "moved" / "seed-0" / "resume.pt"]
     assert cli(*command, "--device", second) == 0
-    assert measured.items() < contents(tmp_path / "moved" / "cache").items()
+    assert kept.items() < contents(tmp_path / "moved" / "seed-0").items()
 
     model = d.Run(tmp_path / "moved").model(0)
     on_cpu = model.surprise(stimuli["shape_expected"])
@@ -1539,12 +2075,12 @@ def test_a_run_moves_between_devices(first, second, out, tmp_path, stimuli):
     assert torch.allclose(on_cpu, on_gpu.cpu(), rtol=0.02)
 
 
-# ==== 14. Command line
+# ==== 17. Command line
 
 
 def test_a_run_writes_its_folder_and_nothing_else(finished):
     pictures = {"development", "tipping_points", "rules", "delta_kl", "accuracy", "loss"}
-    pictures |= {"animation", *(f"surprise_{name}" for name in d.RULES)}
+    pictures |= {"animation", "imagination", *(f"surprise_{name}" for name in d.RULES)}
     assert {path.stem for path in (finished / "figures").iterdir()} == pictures
     assert [path.name for path in finished.parent.iterdir()] == ["run"]
 
@@ -1555,37 +2091,27 @@ def test_a_run_writes_its_folder_and_nothing_else(finished):
     assert set(results["familiarity"]["shape"]) == {"delta_kl", "accuracy", "control_accuracy"}
 
 
-def test_a_whole_run_makes_its_clips_and_stimuli_once(out, tmp_path, monkeypatch):
-    simulated, made = [], []
-    simulate, each_stimulus = d.simulate, d._each_stimulus
-    monkeypatch.setattr(d, "_each_stimulus", lambda n: made.append(n) or each_stimulus(n))
-    monkeypatch.setattr(d, "simulate", lambda scenes: simulated.append(scenes) or simulate(scenes))
+def test_a_whole_run_measures_each_snapshot_once(out, tmp_path, monkeypatch):
+    asked = []
+    ask = d.ask
+    monkeypatch.setattr(d, "ask", lambda *arguments: asked.append(1) or ask(*arguments))
     assert cli(*FLAGS, "--out", tmp_path / "new") == 0
-    repeats = Counter(scenes["hue"].tobytes() for scenes in simulated)
-    assert repeats[d.training_scenes(TINY)["hue"].tobytes()] == 1
-    assert repeats[d.validation_scenes(TINY)["hue"].tobytes()] == 1
-    assert made == [TINY.probes]
+    assert len(asked) == 4
 
 
-@pytest.mark.parametrize(
-    "preset, written, left_alone",
-    [
-        ("default", "results.json", "results_adam.json"),
-        ("adam", "results_adam.json", "results.json"),
-    ],
-)
-def test_only_a_plain_run_writes_the_projects_figures(
-    preset, written, left_alone, out, tmp_path, monkeypatch
-):
+@pytest.mark.parametrize("written", ["results.json", "results_adam.json"])
+def test_only_a_plain_run_writes_the_projects_figures(written, out, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(d.PRESETS, preset, TINY)
-    shutil.copytree(out, f"runs/{preset}")
-    assert cli("report", "--preset", preset, "--out", out) == 0
+    monkeypatch.setitem(d.PRESETS, "default" if written == "results.json" else "adam", TINY)
+    shutil.copytree(out, "runs/quick")
+    assert cli("report", "--quick", "--out", out) == 0
     assert not Path("figures").exists()
 
-    assert cli("report", "--preset", preset) == 0
-    assert Path("figures", written).read_text() == Path("runs", preset, "results.json").read_text()
-    assert not Path("figures", left_alone).exists()
+    assert cli("report", "--quick") == 0
+    assert [path.name for path in Path("figures").glob("*.json")] == [written]
+    assert Path("figures/development.png").exists() == (written == "results.json")
+    copied = json.loads(Path("figures", written).read_text())
+    assert copied["val_loss"][0] == pytest.approx(results_in(out)["val_loss"][0], rel=5e-4)
 
 
 @pytest.mark.parametrize(
@@ -1620,16 +2146,23 @@ def test_ranks_share_out_the_seeds_and_the_cards(tmp_path, monkeypatch, capsys):
     cards = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(d, "_use_device", lambda name: cards.append(name) or CPU)
-    monkeypatch.setattr(d, "_train", lambda lab, *rest, **named: print(cards[-1], lab.run.seeds))
+    monkeypatch.setattr(d, "_checked_device", lambda name: cards.append(name))
+    monkeypatch.setattr(d, "train", lambda run, *rest: print(cards[-1], run.seeds))
     monkeypatch.setenv("WORLD_SIZE", "4")
     for rank in "0123":
         monkeypatch.setenv("RANK", rank)
         monkeypatch.setenv("LOCAL_RANK", rank)
         assert d.main(["train", *FLAGS, "--seeds", "5", "6", "7", "--out", str(tmp_path)]) == 0
     *busy, idle = capsys.readouterr().out.splitlines()
-    assert busy == ["cuda:0 [5]", "cuda:1 [6]", "cuda:0 [7]"]
+    assert busy[1::2] == ["cuda:0 [5]", "cuda:1 [6]", "cuda:0 [7]"]
+    assert busy[2] == "RANK=1 of WORLD_SIZE=4 takes the seeds [6]"
     assert "RANK=3 has nothing to do" in idle
+
+
+def test_a_rank_without_a_launcher_drops_no_seed(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    assert cli("train", *FLAGS, "--seeds", 0, 1, "--until", 0, "--out", tmp_path) == 0
+    assert len(list(tmp_path.glob("seed-*/epoch-000.pt"))) == 2
 
 
 def test_a_console_that_lacks_a_letter_still_gets_its_message(tmp_path):
