@@ -51,6 +51,7 @@ underscore are private.
 import argparse
 import base64
 import csv
+import inspect
 import io
 import itertools
 import json
@@ -140,9 +141,8 @@ class Config:
             allowed = setting.metadata["allowed"]
             if name == "seeds":
                 given = value if np.iterable(value) else [value]
-                value = tuple(
-                    sorted(_checked_value("--seeds", seed, int, allowed) for seed in given)
-                )
+                seeds = [_checked_value("--seeds", seed, int, allowed) for seed in given]
+                value = tuple(sorted(seeds))
             else:
                 value = _checked_value(_flag(name), value, type(setting.default), allowed)
             object.__setattr__(self, name, value)  # the way to write to a frozen dataclass
@@ -671,6 +671,10 @@ class Clips(NamedTuple):
         """Some of the clips. One alone still has the first axis, of length 1."""
         return Clips(*(part[index].reshape(-1, *part.shape[1:]) for part in self))
 
+    def split(self, size: int) -> list["Clips"]:
+        """All of the clips, that many at a time."""
+        return [self.pick(slice(i, i + size)) for i in range(0, len(self.poses), size)]
+
     def to(self, device: str | torch.device) -> "Clips":
         return Clips(*(part.to(device) for part in self))
 
@@ -807,18 +811,23 @@ Observer = Callable[[Array], Any]
 
 def make_stimuli(probes: int = 128) -> Stimuli:
     """The test videos by "{rule}_{kind}", each uint8 (probes, T, 64, 64, 3)."""
-    stimuli = {}
+    _checked_value("probes", probes, int, (1, math.inf))
+    scenes = []
     for name, rule in RULES.items():
         seed = [_PROBES, *name.encode()]  # by name, so that a new rule leaves the old probes alone
-        expected = film(sample_scenes(probes, seed, rule.test))
-        control = film(sample_scenes(probes, seed, rule.test | rule.control))
+        scenes.append(sample_scenes(probes, seed, rule.test))
+        scenes.append(sample_scenes(probes, seed, rule.test | rule.control))
+    filmed = film(np.concatenate(scenes)).split(probes)  # all at once is quickest
+
+    stimuli = {}
+    for name, expected, control in zip(RULES, filmed[0::2], filmed[1::2]):
         _check_rule(name, expected, control)
 
         # The violation is the one video that is not simulated: the first pose, over and over.
         violated = expected._replace(poses=expected.poses[:, [0] * FRAMES])
 
         for kind, clips in zip(KINDS, (expected, violated, control)):
-            videos = [_as_uint8(draw(clips.pick(probe))) for probe in range(probes)]
+            videos = [_as_uint8(draw(few)) for few in clips.split(4)]
             stimuli[f"{name}_{kind}"] = np.concatenate(videos)
     return stimuli
 
@@ -871,6 +880,7 @@ def _scores(surprise: Array) -> dict[str, Array]:
 
 H_SIZE, S_SIZE, WIDTH = 200, 20, 200  # the memory, the code, and the hidden layers
 MIN_STD = 0.01  # no guess is ever certain, which keeps the KL finite
+_ALL = slice(None)  # as an index, the same as a bare colon
 
 
 class RSSM(nn.Module):
@@ -933,10 +943,11 @@ class RSSM(nn.Module):
             _, surprise = self.observe(torch.cat([self.encode(part) for part in parts]))
         return surprise
 
-    def imagine(self, video: Video, watched: int = 2) -> Any:
+    def imagine(self, video: Video, watched: int = 2, only_frames: Any = _ALL) -> Any:
         """Watch the first frames, then go on by the prior alone ("open loop").
 
         Returns video in the form that it was given, and as long, but of 20 frames at least.
+        Painting takes most of the time, so you may list the `only_frames` that you want.
         """
         video = _checked_video(video)
         _checked_value("`watched`", watched, int, (1, math.inf))
@@ -950,16 +961,17 @@ class RSSM(nn.Module):
                 s = prior.mean  # the paper samples here; we take its best guess, and so no noise
                 beliefs.append(torch.cat([h, s], dim=1))
 
-            # Paint one video at a time, which is little enough to stay in a CPU's cache.
+            # Paint eight frames at a time, which is little enough to stay in a CPU's cache.
+            wanted = torch.stack(beliefs, dim=1)[:, only_frames].flatten(0, 1)
             every_pixel = torch.arange(PIXELS**2, device=h.device)[None]
-            frames = [self.decode(one, every_pixel) for one in torch.stack(beliefs, dim=1)]
+            frames = torch.cat([self.decode(few, every_pixel) for few in wanted.split(8)])
 
-        imagined = torch.stack(frames).unflatten(3, (PIXELS, PIXELS)).clamp_(0, 1)
+        imagined = frames.reshape(len(video), -1, 3, PIXELS, PIXELS).clamp(0, 1)
         return _as_uint8(imagined) if video.dtype == torch.uint8 else imagined
 
-    def predict(self, held: Video) -> Any:
+    def predict(self, held: Video, only_frames: Any = _ALL) -> Any:
         """The network as a predictor: it watches all of these frames, and imagines the rest."""
-        return self.imagine(held, watched=_checked_video(held).shape[1])
+        return self.imagine(held, _checked_video(held).shape[1], only_frames)
 
     def encode(self, frames: Video) -> Tensor:
         """Frames to features (..., D), whatever axes come before a frame's three."""
@@ -968,7 +980,7 @@ class RSSM(nn.Module):
 
         # Two frames in three repeat the last, so a CPU saves time by encoding only the new ones.
         # But not if you want gradients for the pixels: each repeat has its own.
-        shown: Any = slice(None)
+        shown: Any = _ALL
         if flat.is_cpu and not flat.requires_grad:
             flat, shown = flat.unique_consecutive(dim=0, return_inverse=True)
 
@@ -1194,8 +1206,8 @@ def train_epoch(
         model.zero_grad()
 
         # A batch too large for the memory goes through in parts, whose gradients add up.
-        for part in batch.split(_clips_at_once(config, device)):
-            video = draw(clips.pick(part))
+        for part in clips.pick(batch).split(_clips_at_once(config, device)):
+            video = draw(part)
             loss = -elbo(model, video, config, rng).sum()
             (loss / len(batch)).backward()
             total += loss.detach()
@@ -1290,23 +1302,24 @@ def familiarity(clips: Clips) -> Observer:
     """
 
     def sketch(frames: Tensor) -> Tensor:
-        """Where a video's frames have colour, of whatever hue, on a 16 x 16 grid: (T, 256)."""
+        """Where frames have colour, of whatever hue, on a 16 x 16 grid: (N, 256)."""
         frames = _as_floats(frames).contiguous()
         colourfulness = frames.amax(dim=1) - frames.amin(dim=1)
         return F.avg_pool2d(colourfulness, 4).flatten(1).cpu()
 
     sample = clips._replace(poses=clips.poses[:, 1::4]).pick(slice(_SAMPLE))
-    memory = torch.cat([sketch(draw(sample.pick(i))[0]) for i in range(len(sample.poses))])
+    memory = torch.cat([sketch(draw(few).flatten(0, 1)) for few in sample.split(16)])
     neighbours = min(_NEIGHBOURS, len(memory))
 
     def observer(videos: Video) -> Tensor:
         """The squared distance from each frame to its 25th nearest in memory."""
         surprise = []
-        for video in _checked_video(videos):
-            distances = torch.cdist(sketch(video), memory)
+        for few in _checked_video(videos).detach().cpu().split(16):
+            new, shown = few.flatten(0, 1).unique_consecutive(dim=0, return_inverse=True)
+            distances = torch.cdist(sketch(new), memory)
             nearest = distances.topk(neighbours, largest=False).values
-            surprise.append(nearest[:, -1] ** 2)
-        return torch.stack(surprise)
+            surprise.append(nearest[shown, -1] ** 2)
+        return torch.cat(surprise).reshape(len(videos), -1)
 
     return observer
 
@@ -1367,28 +1380,28 @@ def ask(predictor: Callable[[Array], Video], questions: dict[str, Clips] | None 
 
     Returns `falls`, the share of predicted falls on each problem, and `truth`, the simulator's;
     `theory`, the one that the falls fit, or None; `tipping_points`; and `draws_block`, without
-    which the rest means nothing. To ask many times, make the questions once and pass them.
+    which the rest means nothing. To ask many times, make the questions once and pass them. Only
+    two frames of each video are read, and a predictor that takes `only_frames` is told which.
     """
     questions = questions or make_questions()
     shares, drawn_held, drawn_last = {}, [], []
     for name, clips in questions.items():
         held = _as_uint8(draw(clips._replace(poses=clips.poses[:, :RELEASE])))
-        fell, at_first, at_last = _read_out(_checked_prediction(predictor, held), clips)
+        fell, at_first, at_last = _read_out(_checked_prediction(predictor, held, _ENDS), clips)
         shares[name] = _share(fell)
         drawn_held.append(at_first.mean().item())
         drawn_last.append(at_last.mean().item())
 
     # The block must be seen on the whole, and must not simply vanish from any kind of scene.
     draws_block = bool(np.mean(drawn_held) >= _MIN_DRAWN and min(drawn_last) >= _MIN_DRAWN)
-    falls = {name: shares[name] for name in PROBLEMS}
     tipping_points = {name: _tipping_point(shares[f"{name} slid"]) for name in _TIPPING_BLOCKS}
-    return {
-        "falls": falls,
+    answer = {
+        "falls": {name: shares[name] for name in PROBLEMS},
         "truth": {name: _share(_really_falls(questions[name])) for name in PROBLEMS},
-        "theory": _theory(falls, TOLERANCE) if draws_block else None,
         "tipping_points": tipping_points if draws_block else dict.fromkeys(tipping_points),
         "draws_block": draws_block,
     }
+    return answer | {"theory": _theory(answer, TOLERANCE)}
 
 
 def make_questions() -> dict[str, Clips]:
@@ -1409,13 +1422,13 @@ def make_questions() -> dict[str, Clips]:
     return {name: clips.pick(place) for name, place in zip(scenes, places)}
 
 
-def _read_out(videos: Tensor, clips: Clips) -> tuple[Tensor, Tensor, Tensor]:
+def _read_out(ends: Tensor, clips: Clips) -> tuple[Tensor, Tensor, Tensor]:
     """Find the block in two frames of each predicted video, from the pixels alone.
 
     Returns whether it fell between them, and how much of it each frame shows: each (n,). Both
     frames are the predictor's own, so neither blur nor a misplaced block is taken for a fall.
     """
-    frames = _as_floats(videos[:, _ENDS]).detach().cpu()  # (n, 2, 3, 64, 64)
+    frames = _as_floats(ends).detach().cpu()  # (n, 2, 3, 64, 64)
     floor, lower, upper = _layers(clips._replace(poses=clips.poses[:, :1]))
     room = WALL + floor * (FLOOR - WALL)
 
@@ -1449,15 +1462,18 @@ def _read_out(videos: Tensor, clips: Clips) -> tuple[Tensor, Tensor, Tensor]:
     return fell, drawn_held, drawn_last
 
 
-def _theory(falls: dict[str, float], tolerance: float) -> str | None:
-    """The theory that these shares of falls fit, if there is one."""
+def _theory(answer: Results, tolerance: float) -> str | None:
+    """The theory that an answer's shares of falls fit, if there is one."""
+    falls = answer["falls"]
     fitting = []
     for theory, expects_fall in THEORIES.items():
         spoken_of = [name for name in falls if name in expects_fall or _stages_speak_of(name)]
-        errors = [abs(falls[name] - (name in expects_fall)) for name in spoken_of]  # True is 1
-        if max(errors) <= tolerance:
+        errors = [1 - falls[name] if name in expects_fall else falls[name] for name in spoken_of]
+        if answer["draws_block"] and max(errors) <= tolerance:
             fitting.append(theory)
-    return max(fitting, key=lambda theory: len(THEORIES[theory]), default=None)  # says the most
+
+    # Two can fit if one is silent on a new problem. Take the one that says more.
+    return max(fitting, key=lambda theory: len(THEORIES[theory]), default=None)
 
 
 def _stages_speak_of(problem: str) -> bool:
@@ -1539,7 +1555,7 @@ def analyse(
     familiar      what `evaluate` returned for the `familiarity` observer
     config        the settings, for the record
     """
-    table = _surprise_table(surprise)
+    table = _checked_table(surprise)
     rules = {name: _analyse_rule(name, table[:, :, i]) for i, name in enumerate(RULES)}
     results: Results = {
         "epochs": list(range(table.shape[1])),
@@ -1667,10 +1683,7 @@ def _analyse_predictions(answers: Sequence[Sequence[Results]], seeds: int, epoch
         return [[answer[key][name] for answer in seed] for seed in answers]
 
     def theories(tolerance: float) -> list[list[str | None]]:
-        def theory(answer: Results) -> str | None:
-            return _theory(answer["falls"], tolerance) if answer["draws_block"] else None
-
-        return [[theory(answer) for answer in seed] for seed in answers]
+        return [[_theory(answer, tolerance) for answer in seed] for seed in answers]
 
     questions = make_questions()
     truth = {name: _share(_really_falls(clips)) for name, clips in questions.items()}
@@ -1810,8 +1823,8 @@ def _plain(data: Any) -> Any:
 # Appendix: you may skip it ########################################################################
 
 # ==== 12. Checks ==================================================================================
-# On what users hand us, and on the machine. Each returns what it was given, ready for use, or
-# raises an error that names the cause.
+# On what users hand us, and on the machine. A check raises an error that names the cause, and
+# `_checked_x` also returns its x, ready for use.
 
 
 def _checked_range(name: str, limits: Any) -> tuple[float, float]:
@@ -1862,7 +1875,7 @@ def _as_floats(video: Tensor) -> Tensor:
 def _as_uint8(video: Video) -> Array:
     video = _checked_video(video).detach()
     if video.dtype != torch.uint8:
-        levels = video.clamp(0, 1).mul_(255).round_().byte()
+        levels = (video.clamp(0, 1) * 255).round().byte()
         video = torch.stack(levels.unbind(dim=2), dim=4)  # the colours move to the end
     return video.cpu().numpy()
 
@@ -1888,16 +1901,19 @@ def _checked_surprise(observer: Observer, videos: Array) -> Array:
     return surprise
 
 
-def _checked_prediction(predictor: Callable[[Array], Video], truth: Array) -> Tensor:
-    """What a predictor makes of a copy of the held frames."""
+def _checked_prediction(predictor: Callable, truth: Array, frames: Any = _ALL) -> Tensor:
+    """These frames of what a predictor makes of a copy of the held ones."""
     held = truth[:, :RELEASE].copy()
+    if "only_frames" in inspect.signature(predictor).parameters:
+        return _checked_video(predictor(held, only_frames=frames))
+
     videos = _checked_video(predictor(held))
     if videos.shape[:2] != (len(held), FRAMES):
         raise UserError(
             f"a predictor must return {len(held)} videos of {FRAMES} frames; "
             f"got {len(videos)} of {videos.shape[1]}"
         )
-    return videos
+    return videos[:, frames]
 
 
 def _check_rule(name: str, expected: Clips, control: Clips) -> None:
@@ -1923,7 +1939,7 @@ def _check_rule(name: str, expected: Clips, control: Clips) -> None:
             raise UserError(f"rule {name!r}: the block {fault} ({found.sum()} of {len(found)})")
 
 
-def _surprise_table(surprise: Any) -> Array:
+def _checked_table(surprise: Any) -> Array:
     """`analyse`'s first argument as an array, checked."""
     wanted = (
         "need `evaluate`'s results by [seed][epoch], or an array (seeds, epochs, "
@@ -1938,10 +1954,8 @@ def _surprise_table(surprise: Any) -> Array:
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{wanted}; got {error!r}") from None
 
-    if table.ndim != 5 or table.size == 0:
-        raise UserError(f"{wanted}; got shape {table.shape}")
-    _, epochs, rules, _, kinds = table.shape
-    if epochs <= _MIN_EPOCHS or rules != len(RULES) or kinds != len(KINDS):
+    fits = table.ndim == 5 and table.shape[2::2] == (len(RULES), len(KINDS))
+    if not fits or table.size == 0 or table.shape[1] <= _MIN_EPOCHS:
         raise UserError(f"{wanted}; got shape {table.shape}")
 
     gaps = np.argwhere(~np.isfinite(table))
@@ -1984,7 +1998,7 @@ def _checked_device(name: str | None) -> str:
 
 
 def _check_compiler(device: str) -> None:
-    print("trying the compiler", flush=True)
+    _say("trying the compiler ...")
     try:
         torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
     except RuntimeError as error:
@@ -2193,7 +2207,7 @@ class Run:
             with _locked(self.out, patience=30):
                 self._agree_on(config)
         self._record, self.config = _read_config(self.out / "config.json")
-        self.seeds = list(self.config.seeds)  # that the stages work on; narrow it to work on fewer
+        self.seeds = list(self.config.seeds)  # to work on; narrow it to work on fewer
 
     def snapshots(self, seed: int) -> list[Path]:
         """Where the seed's snapshots go, from epoch 0."""
@@ -2272,6 +2286,7 @@ class Run:
         record = {"format": FORMAT, **asdict(config)}
         if path.exists():
             old = Run(self.out)
+            config = old._as_meant(config)
             if _is_trained(self.out) or not old._differences(config):
                 old._require(config)
                 record = old._record | {"seeds": old._seeds_with(config)}
@@ -2298,21 +2313,25 @@ class Run:
 
     def _differences(self, config: Config) -> str:
         """How a config differs from the folder's, apart from its seeds."""
-        differences = []
-        for name, now in asdict(config).items():
-            was = getattr(self.config, name)
-            quick_then = self._record["format"] == 1 and was == _QUICK_OF_FORMAT_1.get(name)
-            both_quick = quick_then and now == getattr(PRESETS["quick"], name)
-            if name != "seeds" and was != now and not both_quick:
-                differences.append(f"{_flag(name)} {was} (not {now})")
-        return ", ".join(differences)
+        old, new = asdict(self.config), asdict(config)
+        names = [name for name in old if old[name] != new[name] and name != "seeds"]
+        return ", ".join(f"{_flag(name)} {old[name]} (not {new[name]})" for name in names)
+
+    def _as_meant(self, config: Config) -> Config:
+        """In a folder of format 1, the quick preset means what it meant then."""
+        for name, then in _QUICK_OF_FORMAT_1.items():
+            asks_for_quick = getattr(config, name) == getattr(PRESETS["quick"], name)
+            if asks_for_quick and self._record["format"] == 1 and self._record[name] == then:
+                config = replace(config, **{name: then})
+        return config
 
     def _forget_untrained(self) -> None:
         """Remove what earlier settings left, in a folder where nothing has been learned."""
-        for snapshot in self.out.glob("seed-*/epoch-000.pt"):
-            with _locked(snapshot.parent):
-                snapshot.unlink()
-        (self.out / "stimuli.npz").unlink(missing_ok=True)
+        for seed in self.seeds:
+            with _locked(self._folder(seed)):
+                self.snapshots(seed)[0].unlink(missing_ok=True)
+        for export in ("stimuli.npz", "surprise.csv"):
+            (self.out / export).unlink(missing_ok=True)
 
 
 def _is_trained(out: Path) -> bool:
@@ -2479,7 +2498,7 @@ def train(
         # A thread for each seed, however few the cores: the system shares them out, and all end
         # together. But the compiler works in one thread at a time.
         jobs = [partial(job, clips, held_out) for job in jobs]
-        _in_threads("training", jobs, work, 1 if compile else len(jobs), config, device)
+        _in_threads("training", jobs, work, config, device, threads=1 if compile else len(jobs))
 
 
 def _train_seed(
@@ -2532,9 +2551,9 @@ def _validate(model: RSSM, held_out: Clips, config: Config) -> float:
     """The mean loss of the held-out clips, with the same noise every time."""
     device = held_out.poses.device
     rng = torch.Generator(device).manual_seed(0)
-    parts = torch.arange(len(held_out.poses)).split(_clips_at_once(config, device))
+    parts = held_out.split(_clips_at_once(config, device))
     with _measuring(model):
-        losses = [-elbo(model, draw(held_out.pick(part)), config, rng) for part in parts]
+        losses = [-elbo(model, draw(part), config, rng) for part in parts]
     return torch.cat(losses).mean().item()
 
 
@@ -2628,8 +2647,7 @@ def _measure(run: Run, stimuli: Stimuli, questions: dict[str, Clips], device: st
 
     def measure(seed: int, epoch: int, watch: Callable) -> Results:
         measured = run._snapshot(seed, epoch) | {"model": None}  # the losses, without the weights
-        model = run.model(seed, epoch).to(device)
-        watch(model)
+        model = watch(run.model(seed, epoch).to(device))
         measured["scores"] = evaluate(model.surprise, stimuli)
         if questions:
             measured["answers"] = ask(model.predict, questions)
@@ -2637,8 +2655,7 @@ def _measure(run: Run, stimuli: Stimuli, questions: dict[str, Clips], device: st
 
     jobs = [partial(measure, seed, epoch) for seed, epoch in snapshots]
     videos = sum(map(len, stimuli.values())) + sum(len(q.poses) for q in questions.values())
-    cores = torch.get_num_threads()
-    done = _in_threads("probing", jobs, videos * len(jobs), cores, run.config, device)
+    done = _in_threads("probing", jobs, videos * len(jobs), run.config, device)
     return dict(zip(snapshots, done))
 
 
@@ -2652,13 +2669,17 @@ def _results(run: Run, measured: _Measured, stimuli: Stimuli, device: str) -> Re
     def table(key: str) -> list[list[Any]]:
         return [[measured[seed, epoch].get(key) for epoch in range(last + 1)] for seed in reached]
 
-    _say("testing familiarity and foresight ...")
     scenes = training_scenes(run.config)[:_SAMPLE]
     sample = film(scenes)
     held_out = film(validation_scenes(run.config))
-    with cpu_settings(run.config):
-        familiar = evaluate(familiarity(sample), stimuli)
-        open_loop = [_open_loop(run.model(seed, last).to(device), held_out) for seed in reached]
+
+    def foresight(seed: int, watch: Callable) -> Results:
+        return _open_loop(watch(run.model(seed, last).to(device)), held_out)
+
+    jobs: list[Callable] = [lambda watch: evaluate(familiarity(sample), stimuli)]
+    jobs += [partial(foresight, seed) for seed in reached]
+    work = len(reached) * run.config.val_size
+    familiar, *open_loop = _in_threads("checking", jobs, work, run.config, device)
     analysis = analyse(table("scores"), table("answers"), familiar, run.config)
 
     # Exposure is the share of the clips that teach a rule. Frequency alone could explain an order.
@@ -2686,12 +2707,12 @@ def _results(run: Run, measured: _Measured, stimuli: Stimuli, device: str) -> Re
 def _open_loop(model: RSSM, clips: Clips) -> dict[str, float]:
     """How well the network predicts 18 frames from 2, beside copying the last frame seen."""
     scores: Results = defaultdict(list)
-    for part in map(clips.pick, torch.arange(len(clips.poses)).split(8)):
+    for part in clips.split(8):
         video = draw(part)
-        really_fell, _, _ = _read_out(video, part)
+        really_fell, _, _ = _read_out(video[:, _ENDS], part)
         guesses = {"": model.imagine(video, watched=2).cpu(), "copy_": video[:, [1] * FRAMES]}
         for prefix, guess in guesses.items():
-            fell, _, _ = _read_out(guess, part)
+            fell, _, _ = _read_out(guess[:, _ENDS], part)
             error = (guess - video)[:, 2:].square().flatten(1).mean(dim=1)
             scores[prefix + "pixel_error"] += error.tolist()
             scores[prefix + "stay_or_fall"] += (fell == really_fell).tolist()
@@ -2748,7 +2769,7 @@ def _or_warn(write: Callable, *arguments: Any) -> None:
 
 
 def _in_threads(
-    label: str, jobs: list, work: int, threads: int, config: Config, device: str
+    label: str, jobs: list, work: int, config: Config, device: str, threads: int = 0
 ) -> list[Any]:
     """Do the jobs side by side, and return their results in order.
 
@@ -2765,10 +2786,15 @@ def _in_threads(
         if stop.is_set():
             raise futures.CancelledError
 
+    def watch(model: RSSM) -> RSSM:
+        model.gru.register_forward_pre_hook(at_each_frame)
+        return model
+
     def do(job: Callable) -> Any:
         with cpu_settings(config):  # each thread has its own
-            return job(lambda model: model.gru.register_forward_pre_hook(at_each_frame))
+            return job(watch)
 
+    threads = threads or torch.get_num_threads()  # by default, one for each core
     if device != "cpu" or config.networks != "small":  # one network then keeps the device busy
         threads = 1
 
@@ -2783,9 +2809,10 @@ def _in_threads(
                 if not waiting:
                     return results
 
-                share = max(frames_seen, 1) / (work * FRAMES)
-                left = (time.monotonic() - began) * (1 / share - 1)
-                _say(f"{label} ... {share:.0%}, {timedelta(seconds=round(left))} left")
+                share = frames_seen / (work * FRAMES)
+                if share > 0:
+                    left = (time.monotonic() - began) * (1 / share - 1)
+                    _say(f"{label} ... {share:.0%}, {timedelta(seconds=round(left))} left")
         finally:  # on an error, or Ctrl-C
             stop.set()
             pool.shutdown(cancel_futures=True)
@@ -2841,7 +2868,7 @@ def show(videos: dict[str, Video], path: str | Path | None = None) -> Figure:
     With a path, it also writes them there as a GIF.
     """
     strips = [(label, video) for label, batch in videos.items() for video in _as_uint8(batch)]
-    figure = _Picture(10, 0.2 + len(strips))
+    figure = _Picture(10, 0.2 + 0.8 * len(strips))
     figure.videos = strips
     for row, (label, video) in enumerate(strips):
         every_second = video[1::2] if len(video) > 1 else video
@@ -2876,7 +2903,7 @@ def _picture_files(results: Results, run: Run, stimuli: Stimuli) -> dict[str, by
     figures: Any = plot(results) | _video_figures(results, model_at, stimuli)
     files = {
         "imagination.gif": _gif(figures.pop("imagination").videos),
-        "animation.gif": _animation(model_at(results["epochs"][-1]), stimuli),
+        "animation.gif": _gif(figures["rules"].videos, columns=len(RULES)),
     }
     return files | {f"{name}.png": figure._repr_png_() for name, figure in figures.items()}
 
@@ -2884,7 +2911,7 @@ def _picture_files(results: Results, run: Run, stimuli: Stimuli) -> dict[str, by
 def _video_figures(results: Results, model_at: Callable, stimuli: Stimuli) -> dict[str, Figure]:
     last = results["epochs"][-1]
     model = model_at(last)
-    figures = {"rules": _rules_figure(stimuli)}
+    figures = {"rules": _rules_figure(model, stimuli)}
     for name, colour in _coloured(RULES):
         figures[f"surprise_{name}"] = _surprise_figure(model, stimuli, name, colour)
 
@@ -3037,16 +3064,14 @@ def _loss_figure(results: Results) -> Figure:
     return figure
 
 
-def _rules_figure(stimuli: Stimuli) -> Figure:
-    """The paper's Fig. 1A: each scene as it starts, and how its three videos end."""
-    figure = _Picture(2 * len(RULES), 6.8)
-    columns = figure.subplots(4, len(RULES), squeeze=False).T
-    for (top, *rest), (name, rule) in zip(columns, RULES.items()):
-        top.set_title(f"{name} ({rule.months:g} months)")
-        _strip(top, stimuli[f"{name}_expected"][0, :1], "start")
-        for ax, kind in zip(rest, KINDS):
-            _strip(ax, stimuli[f"{name}_{kind}"][0, -1:], f"{kind} end")
-    return figure
+def _rules_figure(model: Any, stimuli: Stimuli) -> Figure:
+    """The paper's Fig. 1A, as each rule's three videos and the surprise at each."""
+    videos: dict[str, Video] = {}
+    for kind, name in itertools.product(KINDS, RULES):
+        video = stimuli[f"{name}_{kind}"][:1]
+        surprise = _checked_surprise(model.surprise, video)[0, RELEASE:].sum()
+        videos[f"{name}, {kind}\nsurprise: {surprise:.3g}"] = video
+    return show(videos)
 
 
 def _surprise_figure(model: Any, stimuli: Stimuli, name: str, colour: str) -> Figure:
@@ -3072,33 +3097,19 @@ def _surprise_figure(model: Any, stimuli: Stimuli, name: str, colour: str) -> Fi
     return figure
 
 
-def _animation(model: RSSM, stimuli: Stimuli) -> bytes:
-    """Each rule's expected video above its violated one, with the surprise adding up."""
-    videos, captions = [], []
-    for kind, name in itertools.product(KINDS[:2], RULES):
-        video = stimuli[f"{name}_{kind}"][0]
-        surprise = model.surprise(video[None])[0]
-        surprise[:RELEASE] = 0
-        videos.append((f"{name},\n{kind}", video))
-        captions.append([f"surprise: {total:.0f} nats" for total in surprise.cumsum(dim=0)])
-    return _gif(videos, captions, columns=len(RULES))
-
-
-def _gif(videos: Sequence[tuple[str, Array]], captions: Any = (), columns: int = 6) -> bytes:
-    """Labelled videos, playing side by side. Each may have a caption for every frame."""
+def _gif(videos: Sequence[tuple[str, Array]], columns: int = 6) -> bytes:
+    """Labelled videos, playing side by side."""
     columns = min(columns, len(videos))
     rows = math.ceil(len(videos) / columns)
-    figure = _Picture(1.6 * columns, 2.3 * rows)
+    figure = _Picture(1.7 * columns, 2.1 * rows)
     for i, (label, video) in enumerate(videos):
-        _strip(figure.add_subplot(rows, columns, i + 1, title=label, xlabel=" "), video[:1], "")
+        _strip(figure.add_subplot(rows, columns, i + 1, title=label), video[:1], "")
     figure.draw_without_rendering()  # lay it out once, not for every frame
     figure.set_layout_engine(None)
 
     def play(frame: int) -> Any:
         for ax, (_, video) in zip(figure.axes, videos):
             ax.images[0].set_data(video[min(frame, len(video) - 1)])
-        for ax, caption in zip(figure.axes, captions):
-            ax.set_xlabel(caption[frame])
 
     length = max(len(video) for _, video in videos)
     with TemporaryDirectory() as folder:  # an animation can be saved only to a file
@@ -3138,7 +3149,8 @@ def _strip(ax: Axes, frames: Array, label: str) -> None:
     """Frames (T, 64, 64, 3) side by side, each in a white border."""
     border = [(0, 0), (1, 1), (1, 1), (0, 0)]  # a pixel before and after the rows and the columns
     ax.imshow(np.hstack(list(np.pad(frames, border, constant_values=255))))
-    ax.set(xticks=[], yticks=[], ylabel=label, frame_on=False)
+    ax.set(xticks=[], yticks=[], frame_on=False)
+    ax.set_ylabel(label, rotation=0, ha="right", va="center")
 
 
 # ==== 17. Command line ============================================================================
@@ -3162,16 +3174,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _explain(error: Exception) -> str:
-    """An error in one line. Called from Python, the stages give the whole traceback."""
+    """An error in one line. From Python, `train` and `report` give the whole traceback."""
     cause = _first_line(error)
     if isinstance(error, UserError | OSError):
         return cause
     if isinstance(error, torch.OutOfMemoryError):
         return "the card is out of memory: try a smaller --batch-size, in a new --out"
     if _out_of_memory(error):
-        return (
-            "out of memory: `train` fewer --seeds at a time, or try fewer --probes in a new --out"
-        )
+        return "out of memory: `train` fewer --seeds at once, or try fewer --probes in a new --out"
     ours = [call for call in traceback.extract_tb(error.__traceback__) if call.filename == __file__]
     return f"{type(error).__name__} in {ours[-1].name}, line {ours[-1].lineno}: {cause}"
 
@@ -3254,8 +3264,8 @@ def _open_run(args: argparse.Namespace) -> Run:
     if args.command in ("train", "all", "stimuli") and not _is_trained(out):
         run = Run(out, replace(PRESETS[args.preset], **flags))
     elif args.command in ("train", "all"):
-        config = replace(PRESETS[args.preset], **flags)
         run = Run(out)
+        config = run._as_meant(replace(PRESETS[args.preset], **flags))
         run._require(config)
         run.seeds = run._seeds_with(config)  # `train` records new ones, unless it is refused
     else:

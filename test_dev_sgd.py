@@ -951,11 +951,11 @@ def test_a_planted_theory_comes_out_as_planted(theory, blur):
 def test_tipping_points_are_the_centres_of_mass_or_a_half_for_a_baby():
     simulator = ask(oracle(d.film))
     truth = {"square": 0.5, "outward L": 0.65, "inward L": 0.35}
-    assert simulator["tipping_points"] == pytest.approx(truth, abs=0.05)
+    assert simulator["tipping_points"] == pytest.approx(truth, abs=0.04)
     assert list(simulator["falls"].values()) == list(simulator["truth"].values()) == BABIES["shape"]
 
     points = ask(planted_predictor("overlap"))["tipping_points"]
-    assert list(points.values()) == pytest.approx([0.5] * 3, abs=0.025)
+    assert list(points.values()) == pytest.approx([0.5] * 3, abs=0.015)
 
 
 @pytest.mark.parametrize("name", ["shape", "balanced"])
@@ -1005,7 +1005,7 @@ def test_a_problem_that_no_stage_speaks_of_is_reported_apart_with_its_truth(monk
     assert "'drop': 50% of those blocks are expected to fall, and 100% do" in text
 
     monkeypatch.setitem(d.THEORIES, "grown up", [*d.THEORIES["shape"], "drop"])
-    assert [d._theory(each["falls"], 0.25) for each in (wrong, right)] == ["shape", "grown up"]
+    assert [d._theory(each, 0.25) for each in (wrong, right)] == ["shape", "grown up"]
 
 
 @pytest.mark.parametrize("picture", ["gray", "black", "noise", "vanishing"])
@@ -1041,6 +1041,23 @@ def few_questions(monkeypatch):
 def ask_less(patch):
     patch.setattr(d, "_SCENES_PER_PROBLEM", 4)
     patch.setattr(d, "_SCENES_PER_SLIDE", 2)
+
+
+def test_painting_only_the_frames_that_are_read_changes_nothing(model, few_questions, monkeypatch):
+    read = []
+    read_out = d._read_out
+
+    def noted(ends, clips):
+        read.append(ends.int())
+        return read_out(ends, clips)
+
+    monkeypatch.setattr(d, "_read_out", noted)
+    model.decoder[-1].weight.data *= 100  # so that its patches have colour, and move
+    assert d.ask(lambda held: model.predict(held)) == d.ask(model.predict)
+
+    whole, ends = torch.cat(read).chunk(2)
+    assert (whole - ends).abs().max() <= 1  # of 255
+    assert (whole[:, 0] - whole[:, 1]).abs().max() > 3
 
 
 def test_stills_are_moments_of_the_clips_in_which_nothing_moves(model, monkeypatch):
@@ -1729,7 +1746,7 @@ def test_what_show_returns_is_strips_that_play_and_that_it_can_save(video, tmp_p
     saved = (tmp_path / "film.gif").read_bytes()
     assert base64.b64encode(saved).decode() in figure._repr_html_()
     assert saved.count(b"\x21\xf9\x04") > 5  # a GIF has such a header before each new frame
-    assert imread(io.BytesIO(saved), format="gif").shape[:2] == (230, 320)
+    assert imread(io.BytesIO(saved), format="gif").shape[:2] == (210, 340)
 
 
 # ==== 15. Train, probe, report
@@ -1851,7 +1868,7 @@ def test_long_work_shows_its_share_done_and_the_time_left(model, video, monkeypa
     monkeypatch.setattr(d, "time", SimpleNamespace(monotonic=clock.__next__))
     monkeypatch.setattr(d, "_PATIENCE", 0.01)
     monkeypatch.setattr(d, "_say", say)
-    assert d._in_threads("working", [job], 8, 1, TINY, "cpu") == [True]
+    assert d._in_threads("working", [job], 8, TINY, "cpu") == [True]
     assert re.fullmatch("working ... 25%, 0:01:30 left", lines[-1])
 
 

@@ -1,4 +1,4 @@
-"""Time dev_sgd beside its first release. Run by hand, on an idle Linux machine with two cores:
+"""Time dev_sgd beside its last release. Run by hand, on an idle Linux machine with two cores:
 
     python .ci/bench.py [busy] [quick] [all]
 
@@ -16,6 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 from released import CURRENT, check_out
+
+TARGET = "at most 1.25 times as long, in at most 2.2 GB"
 
 
 class Timing(NamedTuple):
@@ -75,7 +77,7 @@ def side_by_side(release: Path, command: str, target: str) -> None:
             f"  {name}: {timing.seconds:.0f} s, {timing.gigabytes:.2f} GB, validation loss "
             f"{timing.val_loss:.1f}, longest silence {timing.longest_silence:.0f} s"
         )
-    print(f"  {seconds[0] / seconds[1]:.2f} times as fast")
+    print(f"  {seconds[1] / seconds[0]:.2f} times as long")
 
 
 if __name__ == "__main__":
@@ -87,6 +89,6 @@ if __name__ == "__main__":
         if "busy" in parts:
             busy(release)
         if "quick" in parts:
-            side_by_side(release, "--quick", "twice as fast, in under 1.5 GB")
+            side_by_side(release, "--quick", TARGET)
         if "all" in parts:
-            side_by_side(release, "all --epochs 10", "1.6 times as fast, at most 3% more loss")
+            side_by_side(release, "all --epochs 10", TARGET)

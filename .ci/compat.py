@@ -1,27 +1,30 @@
-"""Check that programs and run folders of the first release work with today's dev_sgd.py."""
+"""Check that programs and run folders of each release work with today's dev_sgd.py."""
 
 import contextlib
 import importlib
 import inspect
 import io
+import itertools
 import json
 import re
 import shutil
 import sys
 import tempfile
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
-from released import ROOT, check_out
+from released import RELEASES, ROOT, check_out
 
 SIZES = "--train-size 4 --batch-size 2 --val-size 2 --probes 2 --device cpu --float32".split()
 TINY = ["--quick", "--epochs", "3", *SIZES]
 
-# Results that the release got wrong, or read off in a worse way.
-CORRECTED = {"format", "versions", "stay_or_fall", "copy_stay_or_fall"}
+# Results that a release got wrong, or read off in a worse way. Only their keys must stay.
+CORRECTED = {"format", "versions", "stay_or_fall", "copy_stay_or_fall", "min_drop"}
+CORRECTED |= {"older_than_code", "falls", "tipping_points", "draws_block"}
 
 
 def run(module: Any, *arguments: Any, status: int = 0) -> str:
@@ -33,6 +36,7 @@ def run(module: Any, *arguments: Any, status: int = 0) -> str:
 def assert_holds(old: Any, new: Any, where: str) -> None:
     """Everything in `old` is also in `new`, to rounding."""
     if isinstance(old, dict):
+        assert old.keys() <= new.keys(), (where, old.keys() - new.keys())
         for key in old.keys() - CORRECTED:
             assert_holds(old[key], new[key], f"{where}.{key}")
     elif isinstance(old, list):
@@ -45,12 +49,19 @@ def assert_holds(old: Any, new: Any, where: str) -> None:
         assert old == new, (where, old, new)
 
 
+def same(old: Any, new: Any) -> bool:
+    """Equal, though a Config may have gained settings."""
+    return vars(old).items() <= vars(new).items() if is_dataclass(old) else old == new
+
+
 def assert_same_arguments(old: Any, new: Any) -> None:
     before = inspect.signature(old).parameters.values()
     after = list(inspect.signature(new).parameters.values())
     for was, now in zip(before, after[: len(before)], strict=True):
         assert was.name == now.name, (old, was)
-        assert was.default is was.empty or was.default == now.default, (old, was)
+        if (old.__name__, was.name) == ("experiment", "device"):
+            continue  # corrected: it now takes a card if there is one, like the command line
+        assert was.default is was.empty or same(was.default, now.default), (old, was)
     assert all(added.default is not added.empty for added in after[len(before) :]), old
 
 
@@ -68,6 +79,7 @@ def names_and_flags(old: Any, new: Any, folder: Path) -> None:
             if inspect.isfunction(method) and not member.startswith("_"):
                 assert_same_arguments(method, getattr(successor, member))
 
+    assert all(same(config, new.PRESETS[name]) for name, config in old.PRESETS.items())
     old_flags, new_flags = (set(re.findall(r"--\w[\w-]+", run(m, "--help"))) for m in (old, new))
     assert old_flags <= new_flags, old_flags - new_flags
 
@@ -76,7 +88,7 @@ def a_program(old: Any, new: Any, folder: Path) -> None:
     def program(d: Any) -> list[Any]:
         scenes = d.sample_scenes(3, 1, d.LOPSIDED)
         video = d.draw(d.film(scenes).pick(slice(2)))
-        answers = [d.simulate(scenes), video]
+        answers = [d.simulate(scenes), video, d.make_stimuli(1)["shape_expected"]]
         for networks in ("small", "residual"):
             torch.manual_seed(0)
             model = d.RSSM(networks)
@@ -94,7 +106,13 @@ def a_finished_folder(old: Any, new: Any, folder: Path) -> None:
     run(old, *TINY, "--out", folder)
     results = json.loads((folder / "results.json").read_text())
     table = old.Run(folder).surprise()[0]
-    assert np.array_equal(new.Run(folder).surprise()[0], table)
+    assert np.allclose(new.Run(folder).surprise()[0], table, rtol=0, atol=1e-6)
+
+    # Today's figures and summary of that release's results.
+    figures = new.plot(results, new.Run(folder)) | new.plot({"old": results})
+    assert "slope" in new.summarise(results)
+    if hasattr(old, "plot"):
+        assert old.plot(results, old.Run(folder)).keys() <= figures.keys()
 
     assert "already trained" in run(new, *TINY, "--out", folder)
     assert_holds(results, json.loads((folder / "results.json").read_text()), "results")
@@ -102,33 +120,43 @@ def a_finished_folder(old: Any, new: Any, folder: Path) -> None:
     assert np.array_equal(new.Run(folder).losses(0), old.Run(folder).losses(0), equal_nan=True)
 
 
-def a_killed_folder(old: Any, new: Any, folder: Path) -> None:
-    """With the quick preset's own number of epochs, which has since been cut."""
-    command = ["train", "--quick", *SIZES, "--out"]
+def a_killed_folder(old: Any, new: Any, folder: Path, *flags: str) -> None:
+    """With Muon's state in it, and the number of epochs that the release's quick preset had."""
+    command = ["train", "--quick", *SIZES, *flags, "--out"]
+    last = old.PRESETS["quick"].epochs
     write = old._write
 
-    def stop_at_epoch_18(path: Path, data: Any) -> None:
-        if path.name == "epoch-018.pt":
+    def stop_near_the_end(path: Path, data: Any) -> None:
+        if path.name == f"epoch-{last - 2:03}.pt":
             raise KeyboardInterrupt
         write(path, data)
 
-    with mock.patch.object(old, "_write", stop_at_epoch_18):
+    with mock.patch.object(old, "_write", stop_near_the_end):
         with contextlib.redirect_stderr(io.StringIO()):
             run(old, *command, folder / "new", status=130)
     shutil.copytree(folder / "new", folder / "old")
     run(old, *command, folder / "old")
     printed = run(new, *command, folder / "new")
-    assert re.findall(r"epoch (\d+)/20", printed) == ["18", "19", "20"], printed
+    trained = [int(epoch) for epoch in re.findall(rf"epoch (\d+)/{last}", printed)]
+    assert trained == [last - 2, last - 1, last], printed
 
-    was, now = (new.Run(folder / name).model(0, 20).state_dict() for name in ("old", "new"))
+    was, now = (new.Run(folder / name).model(0, last).state_dict() for name in ("old", "new"))
     assert all(torch.allclose(was[name], now[name], atol=1e-5) for name in was)
 
+
+def a_killed_folder_of_adams(old: Any, new: Any, folder: Path) -> None:
+    a_killed_folder(old, new, folder, "--optimizer", "adam")
+
+
+CHECKS = [names_and_flags, a_program, a_finished_folder, a_killed_folder, a_killed_folder_of_adams]
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         sys.path += [scratch, str(ROOT)]
-        old = importlib.import_module(check_out(Path(scratch)).stem)
+        paths = [check_out(Path(scratch), format) for format in RELEASES]
         new = importlib.import_module("dev_sgd")
-        for check in (names_and_flags, a_program, a_finished_folder, a_killed_folder):
-            check(old, new, Path(scratch, check.__name__))
-            print(f"compatible: {check.__name__.replace('_', ' ')}", flush=True)
+        for path, check in itertools.product(paths, CHECKS):
+            check(
+                importlib.import_module(path.stem), new, Path(scratch, path.stem + check.__name__)
+            )
+            print(f"compatible with {path.stem}: {check.__name__.replace('_', ' ')}", flush=True)

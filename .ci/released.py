@@ -1,14 +1,15 @@
-"""The first release's dev_sgd.py, from git history, for the scripts that compare against it."""
+"""The released dev_sgd.py files, from git history, for the scripts that compare against them."""
 
 import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 CURRENT = ROOT / "dev_sgd.py"
-RELEASE = "a1ec7f5"
+RELEASES = {1: "a1ec7f5", 2: "f90484c"}  # by the format of the run folders that they write
 
 
-def check_out(folder: Path) -> Path:
-    path = folder / "first_release.py"
-    path.write_bytes(subprocess.check_output(["git", "show", f"{RELEASE}:dev_sgd.py"], cwd=ROOT))
+def check_out(folder: Path, format: int = max(RELEASES)) -> Path:
+    path = folder / f"release_{format}.py"
+    command = ["git", "show", f"{RELEASES[format]}:dev_sgd.py"]
+    path.write_bytes(subprocess.check_output(command, cwd=ROOT))
     return path
