@@ -939,8 +939,7 @@ class RSSM(nn.Module):
     def surprise(self, videos: Video) -> Tensor:
         """The network as an observer: the KL at each frame, (n, T)."""
         with _measuring(self):
-            parts = _checked_video(videos).split(16)  # a few at a time, to save memory
-            _, surprise = self.observe(torch.cat([self.encode(part) for part in parts]))
+            _, surprise = self.observe(self.encode(_checked_video(videos)))
         return surprise
 
     def imagine(self, video: Video, watched: int = 2, only_frames: Any = _ALL) -> Any:
@@ -984,12 +983,17 @@ class RSSM(nn.Module):
         if flat.is_cpu and not flat.requires_grad:
             flat, shown = flat.unique_consecutive(dim=0, return_inverse=True)
 
-        frames = _as_floats(flat.to(self.gru.weight_hh.device))
+        # A few at a time, to save memory.
+        parts = flat.split(32 if self.gru.weight_hh.is_cpu else 1280)
+        features = torch.cat([self._encode(part) for part in parts])
+        return features[shown].unflatten(0, given.shape[:-3])
+
+    def _encode(self, frames: Tensor) -> Tensor:
+        frames = _as_floats(frames.to(self.gru.weight_hh.device))
         if self.centred:  # the wall becomes 0 and the blocks stand out, which speeds up Adam
             frames = 4 * (frames - WALL)
         with _bfloat16(frames, self.mixed and torch.is_grad_enabled()):
-            features = self.encoder(frames).float()
-        return features[shown].unflatten(0, given.shape[:-3])
+            return self.encoder(frames).float()
 
     def decode(self, beliefs: Tensor, pixels: Tensor) -> Tensor:
         """Beliefs (N, 220) to the colours (N, 3, P) of P pixels each, numbered row by row."""
@@ -2468,7 +2472,7 @@ def train(
             model = make_model(config, seed, device)
             model.mixed &= not float32
             if compile:
-                model.encoder.forward = torch.compile(model.encoder.forward)  # type: ignore
+                model._encode = torch.compile(model._encode)  # type: ignore
                 model.decode = torch.compile(model.decode)  # type: ignore
             optimizer = make_optimizer(model, config)
 

@@ -1937,8 +1937,8 @@ def test_the_compile_flag_hands_graphs_to_the_compiler(tmp_path, finished, monke
 
     monkeypatch.setattr(torch, "compile", lambda function: compile(function, backend=backend))
     assert cli("train", *FLAGS, "--compile", "--out", tmp_path) == 0
-    assert any("conv2d" in code for code in graphs)  # the encoder
-    assert any("silu" in code for code in graphs)  # the decoder
+    assert any("encoder" in code for code in graphs)
+    assert any("decoder" in code for code in graphs)
     assert same_weights(tmp_path / "seed-0/epoch-003.pt", finished / "seed-0/epoch-003.pt")
 
 
