@@ -107,7 +107,7 @@ def _setting(default: Any, allowed: tuple[float, float] | list[Any], text: str) 
 
 @dataclass(frozen=True)
 class Config:
-    """The settings. The defaults are the experiment that the README reports."""
+    """The settings. They were chosen for a low loss and for every rule, never for an order."""
 
     seeds: tuple[int, ...] = _setting((0, 1, 2, 3, 4), (0, 10**9), "one network for each")
     epochs: int = _setting(80, (3, 5000), "snapshots to take; a regression needs three")
@@ -117,7 +117,7 @@ class Config:
     pool: int = _setting(32768, (1, 5 * 10**6), "distinct clips; raised to an epoch's, if fewer")
     val_size: int = _setting(256, (1, 10**5), "held-out clips")
     stacks: float = _setting(0.8, (0, 1), "share of clips that start with the block on top")
-    probes: int = _setting(128, (1, 2048), "test scenes per rule")
+    probes: int = _setting(128, (1, 2048), "test scenes per rule, at 3 MB of memory each")
 
     # The network and its loss
     networks: str = _setting("small", ["small", "residual"], "the encoder and decoder")
@@ -199,7 +199,8 @@ PRESETS = {
         lr=1e-4,
         stills=80,
     ),
-    # The paper's network and sizes too (its appendix A.2).
+    # The paper's network and sizes too (its appendix A.2). It gives neither its pixel variance nor
+    # its number of seeds, so those two are our reading of it.
     "paper": Config(
         seeds=(0,),
         epochs=200,
@@ -778,7 +779,10 @@ class Rule(NamedTuple):
 ON_TOP: Ranges = {"supported": (1.0, 1.2), "gap": (0, 0), "lift": (0, 0)}
 TEETERING: Ranges = {"l_shaped": (-1, -1), "supported": (0.15, 0.3)}  # (-1, -1) is the same as -1
 LOPSIDED: Ranges = {"l_shaped": (1, 1), "supported": (0.52, 0.52), "facing": (1, 1)}
-RULES = {  # add an entry here, and the statistics and figures follow
+
+# Add a rule here or in a notebook, and the statistics and figures follow. For example:
+#     RULES["drop"] = Rule(months=4, test=ON_TOP | {"lift": (0.4, 0.6)}, control=ON_TOP)
+RULES = {
     "contact": Rule(
         months=3,
         test=FLOATING,
@@ -1351,7 +1355,8 @@ PROBLEMS: dict[str, Ranges] = {
     "shape": _TALL_L | {"supported": 0.6, "facing": 1},
     "resting": ON_TOP,
     # Under half of this L's base is supported, yet it stays, because its column is at the inner
-    # end. A baby who goes by overlap expects a fall: a mistake that a younger one does not make.
+    # end. A baby who goes by overlap expects a fall: a mistake that a younger one does not make
+    # (Wang, Zhang and Baillargeon, 2016, Cognition 157).
     "balanced": _TALL_L | {"supported": 0.4, "facing": -1},
 }
 THEORIES = {  # the problems in which each expects a fall; you may add rivals
@@ -2111,8 +2116,10 @@ class Muon(torch.optim.Optimizer):
     """Muon (Jordan et al., 2024) evens out the singular values of a weight matrix's step.
 
     So faint directions, such as the tilt of a small block, are not left until last. That makes it
-    quick, but it could also hide stages, which is why the presets `adam` and `sgd` exist. A weight
-    that is no matrix, or whose group says "muon": False, has its entries evened out as by Adam.
+    quick, but it could also hide stages: a simplified Muon does, in linear networks (Dragutinović,
+    Zhang and Ranganath, 2026, arXiv 2603.00742). Hence the presets `adam` and `sgd`.
+
+    A weight that is no matrix, or whose group says "muon": False, takes Adam's step.
     """
 
     def __init__(self, params: Any, lr: float = Config.lr, mixed: bool = False) -> None:
@@ -2440,7 +2447,12 @@ def _take_lock(file: Any) -> bool:
 
 # ==== 15. Train, probe, report ====================================================================
 # The pieces of `experiment`, with a run folder between them. `train` saves the snapshots, and goes
-# on from wherever it was stopped. `probe` and `report` measure them afresh each time.
+# on from wherever it was stopped, on one CPU to the very same weights. `probe` and `report` measure
+# them afresh each time, and an unfinished run as far as it has come.
+#
+# More seeds extend a run. To drop one, delete its folder and leave it out of --seeds. Any other
+# changed setting is refused once an epoch has been trained. If a snapshot is damaged, delete it,
+# and `train` makes that seed again from the start.
 
 _MOST_THREADS = 8  # more would add memory, and mostly wait for Python's lock
 _PATIENCE = 6  # seconds between lines of progress
@@ -3205,7 +3217,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--until", type=int, help="stop training after this epoch; a later command can go on")
     add("--device", help="cpu, cuda, cuda:1 ... [cuda if there is one]")
     add("--float32", action="store_true", help="never compute in bfloat16")
-    add("--compile", action="store_true", help="torch.compile the encoder and decoder")
+    add("--compile", action="store_true", help="torch.compile encoder and decoder; no use on a CPU")
     for setting in fields(Config):
         allowed = setting.metadata["allowed"]
         limits = allowed if isinstance(allowed, list) else "{:g} to {:g}".format(*allowed)

@@ -19,6 +19,7 @@ import sys
 import threading
 import time
 from dataclasses import asdict, fields, replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -2205,15 +2206,20 @@ def test_importing_has_no_side_effects(tmp_path):
     assert (printed, list(tmp_path.iterdir())) == (b"", [])
 
 
-def test_the_readmes_snippets_run_as_printed(out, tmp_path, monkeypatch, capsys):
+def test_the_readmes_code_runs_as_printed(out, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(d, "RULES", dict(d.RULES))
+    monkeypatch.setitem(d.PRESETS, "quick", TINY)
     shutil.copytree(out, "runs/quick")
     readme = (HERE / "README.md").read_text(encoding="utf-8")
     notebook = {}
     for snippet in re.findall(r"```python\n(.*?)```", readme, re.DOTALL):
         exec(snippet, notebook)
 
-    assert len(notebook["strips"]) == 4
-    assert "The paper's measure gives no order" in capsys.readouterr().out
-    assert "drop" in d.RULES
+    assert Path("film.gif").read_bytes().startswith(b"GIF")
+    assert (notebook["fooled"]["accuracy"], notebook["fooled"]["control_accuracy"]) == (1, 0.5)
+    assert capsys.readouterr().out.count("Asked what happens next") == 3
+
+    # Each planted world obeys exactly its theory.
+    for theory in ("contact", "type", "overlap"):
+        answer = ask(oracle(partial(notebook["plant"], theory)))
+        assert list(answer["falls"].values()) == BABIES[theory]

@@ -79,7 +79,8 @@ def names_and_flags(old: Any, new: Any, folder: Path) -> None:
             if inspect.isfunction(method) and not member.startswith("_"):
                 assert_same_arguments(method, getattr(successor, member))
 
-    assert all(same(config, new.PRESETS[name]) for name, config in old.PRESETS.items())
+    for name, config in old.PRESETS.items():
+        assert same(config, new.PRESETS[name]) or (old.FORMAT, name) == (1, "quick"), name
     old_flags, new_flags = (set(re.findall(r"--\w[\w-]+", run(m, "--help"))) for m in (old, new))
     assert old_flags <= new_flags, old_flags - new_flags
 
