@@ -51,7 +51,6 @@ underscore are private.
 import argparse
 import base64
 import csv
-import inspect
 import io
 import itertools
 import json
@@ -235,7 +234,7 @@ def experiment(
     questions = make_questions()
 
     surprise, predictions = [], []
-    with cpu_settings(config):
+    with cpu_settings(config):  # for speed, and the same digits on any number of cores
         for seed in config.seeds:
             model = make_model(config, seed, device)  # section 5
             optimizer = make_optimizer(model, config)
@@ -427,7 +426,7 @@ def simulate(scenes: Array, ballast: bool = False) -> Array:
     """Let go of the upper block. Returns poses (n, T, 3): centre of mass x and y, and angle.
 
     With `ballast`, a hidden weight puts every block's centre of mass over the middle of its base.
-    That is a make-believe world, in which overlap is the whole truth.
+    That is the make-believe world of the README's exercise 3, where overlap is the whole truth.
     """
     body = _upper_block(scenes, ballast)
     obstacles = _fixed_boxes(scenes)
@@ -500,7 +499,7 @@ def _solve(
 
 
 def _find_contacts(body: _Body, obstacles: list[_Box]) -> list[_Contact]:
-    """Every place where the block may touch an obstacle. Any order would do, if it is fixed."""
+    """Every place where the block may touch an obstacle, always in the same order."""
     turn = np.exp(1j * body.angle)
     firsts, lasts = [], []
     for obstacle in obstacles:
@@ -756,6 +755,19 @@ def _coverage(poses: Tensor, box: Tensor) -> Tensor:
     return within_width * within_height
 
 
+def _as_floats(video: Tensor) -> Tensor:
+    """Checked video, or any of its frames, as floats."""
+    return video.movedim(-1, -3) / 255 if video.dtype == torch.uint8 else video
+
+
+def _as_uint8(video: Video) -> Array:
+    video = _checked_video(video).detach()
+    if video.dtype != torch.uint8:
+        levels = (video.clamp(0, 1) * 255).round().byte()
+        video = torch.stack(levels.unbind(dim=2), dim=4)  # the colours move to the end
+    return video.cpu().numpy()
+
+
 # ==== 4. Probes (the paper's 2.1 and 2.3) =========================================================
 # Each rule has a scene in which the block must fall, though every earlier rule would let it stay.
 #       contact          type           overlap          shape
@@ -815,10 +827,10 @@ Observer = Callable[[Array], Any]
 
 def make_stimuli(probes: int = 128) -> Stimuli:
     """The test videos by "{rule}_{kind}", each uint8 (probes, T, 64, 64, 3)."""
-    _checked_value("probes", probes, int, (1, math.inf))
+    _checked_value("`probes`", probes, int, (1, math.inf))
     scenes = []
     for name, rule in RULES.items():
-        seed = [_PROBES, *name.encode()]  # by name, so that a new rule leaves the old probes alone
+        seed = [_PROBES, *name.encode()]  # the name's bytes, so a new rule changes no old probe
         scenes.append(sample_scenes(probes, seed, rule.test))
         scenes.append(sample_scenes(probes, seed, rule.test | rule.control))
     filmed = film(np.concatenate(scenes)).split(probes)  # all at once is quickest
@@ -884,7 +896,6 @@ def _scores(surprise: Array) -> dict[str, Array]:
 
 H_SIZE, S_SIZE, WIDTH = 200, 20, 200  # the memory, the code, and the hidden layers
 MIN_STD = 0.01  # no guess is ever certain, which keeps the KL finite
-_ALL = slice(None)  # as an index, the same as a bare colon
 
 
 class RSSM(nn.Module):
@@ -892,15 +903,14 @@ class RSSM(nn.Module):
 
     def __init__(self, networks: str = "small", mixed: bool = False, centred: bool = False) -> None:
         super().__init__()
-        small = Config(networks=networks).networks == "small"  # Config checks the name
-        self.small = small
+        self.small = Config(networks=networks).networks == "small"  # Config checks the name
         self.mixed = mixed
         self.centred = centred
 
         # The paper's residual encoder and decoder take days to train, and are in the appendix.
-        self.encoder = _small_encoder() if small else _residual_encoder()
-        self.decoder = _small_decoder() if small else _residual_decoder()
-        n_features = WIDTH if small else _RESIDUAL_FEATURES
+        self.encoder = _small_encoder() if self.small else _residual_encoder()
+        self.decoder = _small_decoder() if self.small else _residual_decoder()
+        n_features = WIDTH if self.small else _RESIDUAL_FEATURES
 
         self.inlet = nn.Sequential(nn.Linear(S_SIZE, WIDTH), nn.SiLU())  # widens s for the GRU
         self.gru = nn.GRUCell(WIDTH, H_SIZE)
@@ -946,7 +956,7 @@ class RSSM(nn.Module):
             _, surprise = self.observe(self.encode(_checked_video(videos)))
         return surprise
 
-    def imagine(self, video: Video, watched: int = 2, only_frames: Any = _ALL) -> Any:
+    def imagine(self, video: Video, watched: int = 2, only_frames: Any = None) -> Any:
         """Watch the first frames, then go on by the prior alone ("open loop").
 
         Returns video in the form that it was given, and as long, but of 20 frames at least.
@@ -965,29 +975,31 @@ class RSSM(nn.Module):
                 beliefs.append(torch.cat([h, s], dim=1))
 
             # Paint eight frames at a time, which is little enough to stay in a CPU's cache.
-            wanted = torch.stack(beliefs, dim=1)[:, only_frames].flatten(0, 1)
+            beliefs = [beliefs[t] for t in only_frames or range(len(beliefs))]
+            wanted = torch.stack(beliefs, dim=1).flatten(0, 1)
             every_pixel = torch.arange(PIXELS**2, device=h.device)[None]
             frames = torch.cat([self.decode(few, every_pixel) for few in wanted.split(8)])
 
         imagined = frames.reshape(len(video), -1, 3, PIXELS, PIXELS).clamp(0, 1)
         return _as_uint8(imagined) if video.dtype == torch.uint8 else imagined
 
-    def predict(self, held: Video, only_frames: Any = _ALL) -> Any:
+    def predict(self, held: Video, only_frames: Any = None) -> Any:
         """The network as a predictor: it watches all of these frames, and imagines the rest."""
-        return self.imagine(held, _checked_video(held).shape[1], only_frames)
+        options = {"only_frames": only_frames} if only_frames else {}
+        return self.imagine(held, watched=_checked_video(held).shape[1], **options)
 
     def encode(self, frames: Video) -> Tensor:
         """Frames to features (..., D), whatever axes come before a frame's three."""
         given = _checked_video(frames, any_leading_axes=True)
-        flat = given.flatten(0, -4)
+        flat = given.flatten(0, -4)  # one long row of frames
 
         # Two frames in three repeat the last, so a CPU saves time by encoding only the new ones.
         # But not if you want gradients for the pixels: each repeat has its own.
-        shown: Any = _ALL
+        shown = torch.arange(len(flat))  # for each frame given, its place in `flat`
         if flat.is_cpu and not flat.requires_grad:
             flat, shown = flat.unique_consecutive(dim=0, return_inverse=True)
 
-        # A few at a time, to save memory.
+        # To save memory, a CPU takes 32 frames at a time, and a GPU 64 clips' worth.
         parts = flat.split(32 if self.gru.weight_hh.is_cpu else 1280)
         features = torch.cat([self._encode(part) for part in parts])
         return features[shown].unflatten(0, given.shape[:-3])
@@ -1000,7 +1012,7 @@ class RSSM(nn.Module):
             return self.encoder(frames).float()
 
     def decode(self, beliefs: Tensor, pixels: Tensor) -> Tensor:
-        """Beliefs (N, 220) to the colours (N, 3, P) of P pixels each, numbered row by row."""
+        """Beliefs (N, 220) to colours (N, 3, P) at pixels (N or 1, P), numbered row by row."""
         with _bfloat16(beliefs, self.mixed and torch.is_grad_enabled()):
             output = self.decoder(beliefs).float()
         return WALL + (_paint(output, pixels) if self.small else _colours_at(output, pixels))
@@ -1248,7 +1260,7 @@ def make_model(config: Config, seed: int = 0, device: str | None = None) -> RSSM
 
 
 def make_optimizer(model: RSSM, config: Config) -> torch.optim.Optimizer:
-    """All three follow a running mean of the gradient: the momentum.
+    """Each of our three optimisers follows a running mean of the gradient: the momentum.
 
     SGD steps along it. Adam, which the paper used, first evens out its entries. Muon evens out its
     directions, which is quickest, and is in the appendix.
@@ -1323,6 +1335,7 @@ def familiarity(clips: Clips) -> Observer:
         """The squared distance from each frame to its 25th nearest in memory."""
         surprise = []
         for few in _checked_video(videos).detach().cpu().split(16):
+            # Repeats are skipped, as in `RSSM.encode`.
             new, shown = few.flatten(0, 1).unique_consecutive(dim=0, return_inverse=True)
             distances = torch.cdist(sketch(new), memory)
             nearest = distances.topk(neighbours, largest=False).values
@@ -1461,8 +1474,10 @@ def _read_out(ends: Tensor, clips: Clips) -> tuple[Tensor, Tensor, Tensor]:
     way = torch.where(_really_falls(clips), _drop(clips), lower_height)
     fell = row[:, 1] - row[:, 0] > _MIN_DROP * way
 
-    # While held, the block must show where it really is, and more than in the next scene's answer,
-    # so that a predictor that ignores its input scores 0. At the end, it may be anywhere.
+    # While held, the block must show where it really is. But so does a haze, or the mean of all
+    # pictures. So we take off what shows there in the answer to another scene (`roll` hands each
+    # scene its neighbour's), and a predictor that ignores its input scores 0. At the end, the block
+    # may be anywhere.
     place = upper[:, 0, 0]  # (n, 64, 64)
     area = place.sum(dim=(1, 2))
     contrast = block - block_in(frames.roll(1, dims=0))
@@ -1486,7 +1501,11 @@ def _theory(answer: Results, tolerance: float) -> str | None:
 
 
 def _stages_speak_of(problem: str) -> bool:
-    """Silence about a problem that you add is no answer to it. It is reported apart."""
+    """A stage lists the falls that it expects, so elsewhere it expects the block to stay.
+
+    But that holds only for a problem that some stage lists, and for `resting`, where all agree. A
+    problem that you add was never put to the babies, and is reported apart.
+    """
     return problem == "resting" or any(problem in THEORIES[stage] for stage in STAGES)
 
 
@@ -1516,13 +1535,15 @@ def _share(yes: Tensor) -> float:
 
 def learn_to_see(model: RSSM, clips: Clips, config: Config, seed: int = 0) -> None:
     """Train on `config.stills` epochs of stills: one random moment of a clip, for all 20 frames."""
+    if not config.stills:
+        return
     n = len(clips.poses)
     moments = torch.randint(FRAMES, (n,), generator=torch.Generator().manual_seed(seed))
     poses = clips.poses[torch.arange(n), moments]  # (n, 3)
     stills = clips._replace(poses=poses[:, None].expand(n, FRAMES, 3))
 
     # Seeing is not on trial, so it takes the quick way whatever the config's optimiser.
-    epochs = max(config.stills, _MIN_EPOCHS)  # the length of the ramp
+    epochs = max(config.stills, 3)  # the length of the ramp; a Config takes no fewer
     lessons = replace(config, epochs=epochs, optimizer="muon", schedule="ramp", lr=Config.lr)
     optimizer = make_optimizer(model, lessons)
     for epoch in range(1, config.stills + 1):
@@ -1726,7 +1747,7 @@ def _could_show(theories: list[str | None], draws_block: list[bool]) -> int:
     """
     first, *_, last = STAGES
     end = theories.index(last) if last in theories else len(theories)
-    return sum(drawn and theory != first for theory, drawn in zip(theories[:end], draws_block))
+    return len([epoch for epoch in range(end) if draws_block[epoch] and theories[epoch] != first])
 
 
 def _stages(theories: list[list[str | None]]) -> Results:
@@ -1876,19 +1897,6 @@ def _checked_video(video: Any, any_leading_axes: bool = False) -> Tensor:
     return video.float()
 
 
-def _as_floats(video: Tensor) -> Tensor:
-    """Checked video, or any of its frames, as floats."""
-    return video.movedim(-1, -3) / 255 if video.dtype == torch.uint8 else video
-
-
-def _as_uint8(video: Video) -> Array:
-    video = _checked_video(video).detach()
-    if video.dtype != torch.uint8:
-        levels = (video.clamp(0, 1) * 255).round().byte()
-        video = torch.stack(levels.unbind(dim=2), dim=4)  # the colours move to the end
-    return video.cpu().numpy()
-
-
 def _checked_stimulus(stimuli: Stimuli, key: str) -> Array:
     if key not in stimuli:
         raise UserError(f"the stimuli lack {key}: make them after adding a rule")
@@ -1910,19 +1918,23 @@ def _checked_surprise(observer: Observer, videos: Array) -> Array:
     return surprise
 
 
-def _checked_prediction(predictor: Callable, truth: Array, frames: Any = _ALL) -> Tensor:
+def _checked_prediction(predictor: Callable, truth: Array, frames: Any = range(FRAMES)) -> Tensor:
     """These frames of what a predictor makes of a copy of the held ones."""
     held = truth[:, :RELEASE].copy()
-    if "only_frames" in inspect.signature(predictor).parameters:
-        return _checked_video(predictor(held, only_frames=frames))
+    lengths = [FRAMES]
+    try:
+        answer = predictor(held, only_frames=frames)
+        lengths.append(len(frames))
+    except TypeError:  # it knows no such saving
+        answer = predictor(held)
 
-    videos = _checked_video(predictor(held))
-    if videos.shape[:2] != (len(held), FRAMES):
+    videos = _checked_video(answer)
+    if len(videos) != len(held) or videos.shape[1] not in lengths:
         raise UserError(
             f"a predictor must return {len(held)} videos of {FRAMES} frames; "
             f"got {len(videos)} of {videos.shape[1]}"
         )
-    return videos[:, frames]
+    return videos[:, frames] if videos.shape[1] == FRAMES else videos
 
 
 def _check_rule(name: str, expected: Clips, control: Clips) -> None:
@@ -2337,7 +2349,7 @@ class Run:
         return config
 
     def _forget_untrained(self) -> None:
-        """Remove what earlier settings left, in a folder where nothing has been learned."""
+        """Remove what earlier settings left, in a folder that never got past epoch 0."""
         for seed in self.seeds:
             with _locked(self._folder(seed)):
                 self.snapshots(seed)[0].unlink(missing_ok=True)
@@ -2451,7 +2463,7 @@ def _take_lock(file: Any) -> bool:
 # them afresh each time, and an unfinished run as far as it has come.
 #
 # More seeds extend a run. To drop one, delete its folder and leave it out of --seeds. Any other
-# changed setting is refused once an epoch has been trained. If a snapshot is damaged, delete it,
+# changed setting is refused once epoch 1 has been trained. If a snapshot is damaged, delete it,
 # and `train` makes that seed again from the start.
 
 _MOST_THREADS = 8  # more would add memory, and mostly wait for Python's lock
@@ -2477,7 +2489,7 @@ def train(
         _check_compiler(device)
 
     with ExitStack() as locks:
-        jobs = []
+        jobs, newborn = [], []
         work = 0  # clips
         for seed in run.seeds:
             locks.enter_context(_locked(run._folder(seed)))
@@ -2494,6 +2506,8 @@ def train(
                 continue
             _say(f"seed {seed} is being trained on {device}, from epoch {epochs[0]}")
             jobs.append(partial(_train_seed, run, seed, model, optimizer, epochs))
+            if epochs[0] == 0:
+                newborn.append(seed)
             for epoch in epochs:
                 work += config.val_size + config.train_size * (1 if epoch > 0 else config.stills)
 
@@ -2502,6 +2516,8 @@ def train(
         run.config = Run(run.out, replace(config, seeds=tuple(run.seeds))).config
         if not jobs:
             return
+        if newborn and (run.out / "surprise.csv").exists():  # its rows were an earlier network's
+            _or_warn(_export_surprise, run, newborn, {})
 
         if config.pool < config.train_size:
             _say(
@@ -2511,8 +2527,8 @@ def train(
         clips = film(training_scenes(config), device)
         held_out = film(validation_scenes(config), device)
 
-        # A thread for each seed, however few the cores: the system shares them out, and all end
-        # together. But the compiler works in one thread at a time.
+        # A thread for each seed, however few the cores: the system shares them out, so five
+        # seeds on two cores end together. But the compiler works in one thread at a time.
         jobs = [partial(job, clips, held_out) for job in jobs]
         _in_threads("training", jobs, work, config, device, threads=1 if compile else len(jobs))
 
@@ -2585,7 +2601,7 @@ def _resume(run: Run, seed: int, model: RSSM, optimizer: torch.optim.Optimizer) 
     if epoch < run.config.epochs:
         path = run._folder(seed) / "resume.pt"
         saved: Results = _load(path, {"epoch", "state"}) if path.exists() else {"epoch": 0}
-        if not 0 < saved["epoch"] <= epoch:  # no epoch was finished, or a snapshot was deleted
+        if not 0 < saved["epoch"] <= epoch:  # epoch 1 was never finished, or a snapshot is gone
             return 0
         epoch = saved["epoch"]
         run._restore(model, seed, epoch)
@@ -2611,7 +2627,7 @@ def _set_aside(folder: Path) -> None:
 def probe(run: Run, device: str | None = None) -> None:
     """Give every snapshot the paper's test, and export surprise.csv and stimuli.npz."""
     stimuli = make_stimuli(run.config.probes)
-    _export_surprise(run, _measure(run, stimuli, {}, _checked_device(device)))
+    _export_surprise(run, run.seeds, _measure(run, stimuli, {}, _checked_device(device)))
     _export_stimuli(run, stimuli)
 
 
@@ -2622,22 +2638,15 @@ def report(run: Run, copy_to: str | Path | None = None, device: str | None = Non
     measured = _measure(run, stimuli, make_questions(), device)
     results = _results(run, measured, stimuli, device)
 
-    # The report of a finished run is not given up for that of an unfinished one.
-    out = run.out
-    earlier = _earlier_results(out)
-    if earlier and earlier.get("finished", True) and not results["finished"]:
-        out = out / "unfinished"
-
     _say("drawing the figures ...")
     pictures = _picture_files(results, run, stimuli)
-    _publish(results, pictures, out, out / "figures")
+    figures = _publish(results, pictures, run.out, "figures")
     if copy_to:
-        copy_to = Path(copy_to).expanduser()
-        _publish(results, pictures, copy_to, copy_to)
-    _or_warn(_export_surprise, run, measured)
+        _publish(results, pictures, Path(copy_to).expanduser(), "")
+    _or_warn(_export_surprise, run, run.seeds, measured)
     _or_warn(_export_stimuli, run, stimuli)
 
-    print(f"\nThe figures are in {out / 'figures'}, and all the numbers in results.json.\n")
+    print(f"\nThe figures are in {figures}, and all the numbers in results.json.\n")
     print(summarise(results))
     if not results["finished"]:
         print(f"\nUnfinished: this is up to epoch {results['epochs'][-1]} of {run.config.epochs}.")
@@ -2735,10 +2744,10 @@ def _open_loop(model: RSSM, clips: Clips) -> dict[str, float]:
     return {name: sum(values) / len(values) for name, values in scores.items()}
 
 
-def _export_surprise(run: Run, measured: _Measured) -> None:
-    """Write surprise.csv. Any seeds that were not measured keep their rows."""
-    tables = run.surprise() if set(run.seeds) != set(run.config.seeds) else {}
-    for seed in run.seeds:
+def _export_surprise(run: Run, seeds: list[int], measured: _Measured) -> None:
+    """Write these seeds' rows of surprise.csv. Any other seeds keep theirs."""
+    tables = run.surprise() if set(seeds) != set(run.config.seeds) else {}
+    for seed in seeds:
         tables[seed] = run._no_surprise()
     for (seed, epoch), snapshot in measured.items():
         tables[seed][epoch] = [rule["surprise"] for rule in snapshot["scores"].values()]
@@ -2759,20 +2768,26 @@ def _export_stimuli(run: Run, stimuli: Any) -> None:
     _write(run.out / "stimuli.npz", buffer.getvalue())
 
 
-def _publish(results: Results, pictures: dict[str, bytes], out: Path, figures: Path) -> None:
-    """Write a report. Of an earlier one, delete only the pictures of rules that have since gone."""
-    gone = set(_earlier_results(out).get("rules", [])) - set(results["rules"])
+def _publish(results: Results, pictures: dict[str, bytes], out: Path, subfolder: str) -> Path:
+    """Write a report, and return the folder of its pictures."""
+    # The report of a finished run is not given up for that of an unfinished one.
+    earlier = _earlier_results(out)
+    if earlier and earlier.get("finished", True) and not results["finished"]:
+        return _publish(results, pictures, out / "unfinished", subfolder)
+
+    figures = out / subfolder
     _write(out / "results.json", _json(results))
     for name, data in pictures.items():
         _or_warn(_write, figures / name, data)
-    for name in gone:
+    for name in set(earlier.get("rules", [])) - set(results["rules"]):  # we drew these too
         (figures / f"surprise_{name}.png").unlink(missing_ok=True)
+    return figures
 
 
 def _earlier_results(out: Path) -> Results:
     try:
-        return json.loads((out / "results.json").read_bytes())
-    except (OSError, ValueError):  # there are none, or they are past reading
+        return dict(json.loads((out / "results.json").read_bytes()))
+    except (OSError, ValueError, TypeError):  # there are none, or they are past reading
         return {}
 
 
@@ -3059,9 +3074,10 @@ def _delta_kl_figure(results: Results) -> Figure:
 def _accuracy_figure(results: Results) -> Figure:
     figure = _Picture(9, 4.2)
     left, right = figure.subplots(1, 2, sharey=True)
+    mark = results.get("thresholds", {}).get("pass", PASS)  # results of format 1 have none
     for ax, key, rival in ((left, "accuracy", "expected"), (right, "control_accuracy", "control")):
         _seed_curves(ax, results["epochs"], _by_rule(results, key))
-        ax.axhline(results["thresholds"]["pass"], color="black", linestyle="--", label="pass mark")
+        ax.axhline(mark, color="black", linestyle="--", label="pass mark")
         ax.axhline(0.5, color="gray", linestyle=":", label="chance")
         ax.set(title=f"Violated surprises more than {rival}", ylim=(-0.02, 1.02))
         _time_axis(ax, results["epochs"])

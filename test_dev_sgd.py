@@ -157,7 +157,7 @@ def test_the_training_mix_is_the_one_asked_for(stacks, floating):
     # Half of the stacks are close calls on purpose, and 0.4 in 1.1 of the others by chance.
     close_calls = np.mean(abs(scenes["supported"] - 0.5) < 0.2)
     assert close_calls == pytest.approx(stacks * (1 + 0.4 / 1.1) / 2, abs=0.03)
-    assert not set(scenes["hue"]) & set(d.validation_scenes(config)["hue"])
+    assert not set(scenes["lower_width"]) & set(d.validation_scenes(config)["lower_width"])
 
 
 # ==== 2. Physics
@@ -723,6 +723,33 @@ def test_a_large_batch_gives_the_gradient_of_all_its_clips(model, monkeypatch):
     assert (in_parts - gradient(model)).norm() < 1e-3 * in_parts.norm()
 
 
+def test_each_epoch_and_seed_has_its_own_noise_and_each_step_its_own_gradient(model):
+    def gradient_of(seed, epoch):
+        d.train_epoch(model, standstill, clips, config, seed, epoch)
+        return gradient(model)
+
+    standstill = torch.optim.SGD(model.parameters(), lr=0)
+    clips = d.film(d.sample_scenes(1))
+    config = d.Config(train_size=1, batch_size=1)
+    first = gradient_of(0, 1)
+    assert not torch.equal(gradient_of(0, 2), first)
+    assert not torch.equal(gradient_of(1, 1), first)
+    assert torch.equal(gradient_of(0, 1), first)
+
+
+def test_the_centred_recipe_makes_the_wall_0_and_shortens_adams_memory(video):
+    model = d.make_model(d.PRESETS["adam"], device="cpu")
+    inputs = []
+    model.encoder.register_forward_pre_hook(lambda layer, given: inputs.append(given[0]))
+    model.encode(video)
+    assert inputs[0][:, :, 0].abs().max() < 1e-6 and inputs[0].min() < -3
+
+    betas = [
+        d.make_optimizer(model, d.PRESETS[name]).defaults["betas"] for name in ("adam", "paper")
+    ]
+    assert betas == [(0.9, 0.95), (0.9, 0.999)]
+
+
 def test_a_huge_gradient_is_cut_down_to_size(model):
     config = d.Config(train_size=2, batch_size=2, pixel_variance=1e-4)
     train_epoch(model, config, d.film(d.sample_scenes(2)))
@@ -1059,6 +1086,19 @@ def test_painting_only_the_frames_that_are_read_changes_nothing(model, few_quest
     whole, ends = torch.cat(read).chunk(2)
     assert (whole - ends).abs().max() <= 1  # of 255
     assert (whole[:, 0] - whole[:, 1]).abs().max() > 3
+
+
+def test_a_predictor_may_ignore_the_frames_that_are_wanted(few_questions):
+    perfect = oracle(d.film)
+    assert d.ask(lambda held, **ignored: whole_videos(perfect(held)))["theory"] == "shape"
+
+    class Mine(d.RSSM):
+        def imagine(self, video, watched=2):
+            return whole_videos(perfect(video))
+
+    assert d.ask(Mine().predict)["theory"] == "shape"
+    with pytest.raises(d.UserError, match="of 20 frames; got 4 of 2"):
+        d.ask(perfect)
 
 
 def test_stills_are_moments_of_the_clips_in_which_nothing_moves(model, monkeypatch):
@@ -1567,6 +1607,7 @@ def test_a_deleted_snapshot_is_made_again_and_two_trainings_are_never_mixed(out,
     (out / "seed-0" / "epoch-001.pt").unlink()
     assert cli("train", *FLAGS, "--until", 1, "--out", out) == 0
     assert d.Run(out).losses(0).shape == (2, 2)
+    assert np.isnan(d.Run(out).surprise()[0]).all()
     (kept,) = out.glob("seed-0/replaced-*/epoch-003.pt")
     assert same_weights(kept, finished / "seed-0/epoch-003.pt")
 
@@ -1584,10 +1625,10 @@ def test_a_gap_among_the_snapshots_is_named(command, missing, out, refused):
 def test_an_unfinished_report_never_replaces_a_finished_one(out, tmp_path):
     out = tmp_path / "longer"
     assert cli(*FLAGS, "--epochs", 4, "--out", out) == 0
-    whole = results_in(out)
+    whole = d.report(d.Run(out), copy_to=tmp_path / "copy", device="cpu")
     (out / "seed-0" / "epoch-004.pt").unlink()
-    assert cli("report", "--out", out) == 0
-    assert results_in(out) == whole
+    d.report(d.Run(out), copy_to=tmp_path / "copy", device="cpu")
+    assert results_in(out) == results_in(tmp_path / "copy") == whole
     assert results_in(out / "unfinished")["epochs"] == [0, 1, 2, 3]
 
 
