@@ -3133,7 +3133,7 @@ def _gif(videos: Sequence[tuple[str, Array]], columns: int = 6) -> bytes:
     """Labelled videos, playing side by side."""
     columns = min(columns, len(videos))
     rows = math.ceil(len(videos) / columns)
-    figure = _Picture(1.7 * columns, 2.1 * rows)
+    figure = _Picture(1.7 * columns, 2.3 * rows)
     for i, (label, video) in enumerate(videos):
         _strip(figure.add_subplot(rows, columns, i + 1, title=label), video[:1], "")
     figure.draw_without_rendering()  # lay it out once, not for every frame
