@@ -2995,10 +2995,14 @@ def _comparison_figure(runs: dict[str, Results]) -> Figure:
     for top, bottom, (label, results) in zip(tops, bottoms, runs.items()):
         times, unit = np.array(results["epochs"]), "epoch"
         if "config" in results:
-            times, unit = times * results["config"]["train_size"] / 1000, "clips seen (thousands)"
+            times = times * results["config"]["train_size"] / 1000
+            unit = "clips seen (thousands;\nearly ones stretched)"
 
         top.set_title(label)
         _seed_curves(top, times, _by_rule(results, "delta_kl"))
+        lowest, highest = top.dataLim.intervaly
+        if 0 < highest < -lowest:  # after stills, the first falls are a shock that dwarfs the rest
+            top.set_ylim(-highest, highest)
         _time_axis(bottom, times, unit)
         if "predictions" in results:
             _falls_panel(bottom, results, times)

@@ -1780,6 +1780,16 @@ def test_a_comparison_has_a_column_for_each_run_over_the_clips_seen(finished):
         d.plot({"mine": [1, 2]})
 
 
+def test_an_early_plunge_does_not_flatten_a_comparison():
+    plain, plunging = (d.analyse(planted([[3, 6, 9, 12]])) for _ in range(2))
+    highest = max(max(rule["delta_kl"][0]) for rule in plain["rules"].values())
+    plunging["rules"]["type"]["delta_kl"][0][0] = -100 * highest
+
+    whole, cut = d.plot({"plain": plain, "plunging": plunging})["comparison"].axes[:2]
+    assert cut.get_ylim() == pytest.approx((-highest, highest))
+    assert whole.get_ylim()[1] > highest
+
+
 def test_what_show_returns_is_strips_that_play_and_that_it_can_save(video, tmp_path):
     figure = d.show({"a fall": video[:1], "short": video[1:, :1]}, tmp_path / "film.gif")
     assert [ax.get_ylabel() for ax in figure.axes] == ["a fall", "short"]
@@ -1788,7 +1798,7 @@ def test_what_show_returns_is_strips_that_play_and_that_it_can_save(video, tmp_p
     saved = (tmp_path / "film.gif").read_bytes()
     assert base64.b64encode(saved).decode() in figure._repr_html_()
     assert saved.count(b"\x21\xf9\x04") > 5  # a GIF has such a header before each new frame
-    assert imread(io.BytesIO(saved), format="gif").shape[:2] == (210, 340)
+    assert imread(io.BytesIO(saved), format="gif").shape[:2] == (230, 340)
 
 
 # ==== 15. Train, probe, report
