@@ -25,14 +25,11 @@ RUNS = {  # name: file in figures/, title, command line
     "sgd": ("results_sgd.json", "SGD, after stills", "all --preset sgd"),
 }
 
-# Each run's own recipe and scenes, in worlds that obey a baby's theory. With stacks only, nothing
+# A run's own recipe and scenes, in worlds that obey a baby's theory. With stacks only, nothing
 # would ever move in the worlds of contact and type.
-WORLDS = ["contact", "type", "overlap"]
 PLANTED = {  # name: config, worlds, seeds
-    "default": (d.PRESETS["default"], WORLDS, [0, 1, 2]),
-    "adam": (d.PRESETS["adam"], WORLDS, [0]),
+    "default": (d.PRESETS["default"], ["contact", "type", "overlap"], [0]),
     "stacks": (replace(d.PRESETS["adam"], stacks=1), ["overlap"], [0]),
-    "sgd": (d.PRESETS["sgd"], WORLDS, [0]),
 }
 
 
@@ -67,7 +64,7 @@ def planted() -> None:
     jobs = [
         (name, world, seed)
         for name, (_, worlds, seeds) in PLANTED.items()
-        for world in reversed(worlds)
+        for world in worlds
         for seed in seeds
     ]
     with multiprocessing.get_context("spawn").Pool(os.cpu_count()) as pool:
