@@ -8,17 +8,19 @@ method called violation of expectation. Schulze Buschoff, Schulz and Binz (2022,
 the films, and after every epoch see whether impossible videos surprise it. We also ask it outright
 what will happen, and see whether its mistakes are a baby's.
 
-After the settings comes `experiment`, the whole study on one screen. It is the map of the rest.
-Part I is a complete implementation of the paper. Parts I and II touch no disk.
+Start at `replicate`, the paper on half a screen. Each part needs only what stands above it: cut the
+file where Part II begins, and the top is a program by itself. Only the appendix touches the disk.
 
     Part I: the paper                       Part II: is it true?     Appendix: you may skip it
-    1 Scenes      chance -> scenes          8 Familiarity            12 Checks
-    2 Physics     scenes -> poses           9 Predictions            13 Residual networks, Muon
-    3 Rasterizer  poses -> video           10 Learning to see        14 Run folder
-    4 Probes      rules -> test videos     11 Verdicts               15 Train, probe, report
-    5 Model       video -> surprise                                  16 Figures
-    6 Learning    video -> weights                                   17 Command line
+      `replicate`                              `experiment`
+    1 Scenes      chance -> scenes           9 Familiarity           14 Run folder
+    2 Physics     scenes -> poses           10 Predictions           15 Train, probe, report
+    3 Rasterizer  poses -> video            11 Learning to see       16 Figures
+    4 Probes      rules -> test videos      12 Verdicts              17 Command line
+    5 Model       video -> surprise         13 Checks (skip it)
+    6 Learning    video -> weights
     7 Regression  surprise -> slopes
+    8 Checks, speed and alternatives (skip it)
 
 Glossary
     scene       the numbers that describe two blocks and a camera, before anything moves
@@ -32,233 +34,110 @@ Glossary
     surprise    how far the frame moved that guess: the Kullback-Leibler divergence (KL) of
                 posterior from prior, in nats (units of information, 1.44 bits each)
     observer    any function from videos to surprise per frame
-    predictor   any function from the first frames of videos to the whole videos
     epoch       a fixed number of training clips; here it need not be a pass over all of them
     snapshot    the weights after an epoch; epoch 0 is a network that has seen nothing move
     delta KL    the paper's score: surprise at violated minus surprise at expected
     accuracy    the share of probes where violated surprises more than expected;
                 control accuracy is the share where it surprises more than the control
-    problem     a kind of scene about which we ask a predictor: will the block fall?
-    theory      a pattern of answers to the problems; those that babies hold are the stages
-
-Each of contact, type, overlap and shape names three things. "Shape" is the rule that weight
-matters, the problem that only this rule gets right, and the theory of a baby who has just got it.
 
 Array shapes are written (n, T, 3): n scenes or clips, T = 20 frames. Names that start with an
 underscore are private.
 """
 
-import argparse
-import base64
-import csv
-import io
 import itertools
-import json
 import math
 import numbers
-import os
-import re
-import sys
-import textwrap
-import threading
-import time
-import traceback
-import zipfile
+import warnings
 import zlib
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from concurrent import futures
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field, fields, replace
-from datetime import timedelta
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from inspect import signature
 from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
 import scipy.stats
 import torch
-from matplotlib.animation import FuncAnimation
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-__version__ = "1.2.0"
+__version__ = "1.3.0"
 Array = np.ndarray
 Results = dict[str, Any]
 
-# ==== Settings ====================================================================================
-# One Config is one experiment, on any hardware. Each field is also a command-line flag. Skim them:
-# the sections that use them explain them.
-
-
-class UserError(ValueError):
-    """A problem that the user can mend. The command line shows it as one line."""
-
-
-def _setting(default: Any, allowed: tuple[float, float] | list[Any], text: str) -> Any:
-    """A Config field with its help text. `allowed` is a (lowest, highest) pair or a list."""
-    return field(default=default, metadata={"allowed": allowed, "help": text})
+# Part I: the paper ################################################################################
 
 
 @dataclass(frozen=True)
 class Config:
-    """The settings. They were chosen for a low loss and for every rule, never for an order."""
+    """One experiment's settings, chosen for a low loss and for every rule, never for an order.
 
-    seeds: tuple[int, ...] = _setting((0, 1, 2, 3, 4), (0, 10**9), "one network for each")
-    epochs: int = _setting(80, (3, 5000), "snapshots to take; a regression needs three")
+    Skim them: the sections that use them explain them. Each is also a command-line flag.
+    """
 
-    # The data
-    train_size: int = _setting(1024, (1, 5 * 10**6), "clips in one epoch")
-    pool: int = _setting(32768, (1, 5 * 10**6), "distinct clips; raised to an epoch's, if fewer")
-    val_size: int = _setting(256, (1, 10**5), "held-out clips")
-    stacks: float = _setting(0.8, (0, 1), "share of clips that start with the block on top")
-    probes: int = _setting(128, (1, 2048), "test scenes per rule, at 3 MB of memory each")
+    seeds: tuple[int, ...] = (0, 1, 2, 3, 4)  # one network for each
+    epochs: int = 80  # snapshots to take; a regression needs three
 
-    # The network and its loss
-    networks: str = _setting("small", ["small", "residual"], "the encoder and decoder")
-    beta: float = _setting(1.0, (1e-6, 1e4), "weight of the KL term in the loss")
-    free_nats: float = _setting(1.0, (0, 1e4), "KL per frame below which the loss is flat")
-    pixel_variance: float = _setting(2.0, (1e-4, 1e4), "the noise that the loss assumes in a pixel")
-    pixel_stride: int = _setting(32, [1, 2, 4, 8, 16, 32, 64], "the loss scores 1 pixel in N")
+    train_size: int = 1024  # clips in one epoch
+    pool: int = 32768  # distinct clips; raised to an epoch's, if fewer
+    val_size: int = 256  # held-out clips
+    stacks: float = 0.7  # share of clips that start with the block on top
+    probes: int = 128  # test scenes per rule, at 3 MB of memory each
 
-    # The descent
-    optimizer: str = _setting("muon", ["muon", "adam", "sgd"], "the kind of gradient step")
-    schedule: str = _setting("ramp", ["ramp", "steps"], "lr up then down, or / 10 every 50 epochs")
-    lr: float = _setting(4e-3, (1e-9, 1e3), "highest learning rate")
-    batch_size: int = _setting(16, (1, 4096), "clips in one gradient step")
-    recipe: str = _setting("plain", ["plain", "centred"], "centred frames and a quicker Adam")
-    stills: int = _setting(0, (0, 5000), "epochs of still pictures, before anything moves")
+    networks: str = "small"  # the encoder and decoder
+    beta: float = 1.0  # weight of the KL term in the loss
+    free_nats: float = 1.0  # KL per frame below which the loss is flat
+    pixel_variance: float = 2.0  # the noise that the loss assumes in a pixel
+    pixel_stride: int = 32  # the loss scores 1 pixel in N
+
+    optimizer: str = "muon"  # the kind of gradient step
+    schedule: str = "ramp"  # lr goes up then down, or is divided by 10 every 50 epochs, or stays
+    lr: float = 4e-3  # highest learning rate
+    batch_size: int = 16  # clips in one gradient step
+    recipe: str = "plain"  # "centred" has centred frames and a quicker Adam
+
+    stills: int = 0  # epochs of still pictures, before anything moves
+    hovering: float = 1 / 3  # share of the clips that are not stacks which hover
 
     def __post_init__(self) -> None:
-        """Refuse a senseless setting by name. NumPy's numbers are welcome, and become Python's."""
-        for setting in fields(self):
-            name, value = setting.name, getattr(self, setting.name)
-            allowed = setting.metadata["allowed"]
-            if name == "seeds":
-                given = value if np.iterable(value) else [value]
-                seeds = [_checked_value("--seeds", seed, int, allowed) for seed in given]
-                value = tuple(sorted(seeds))
-            else:
-                value = _checked_value(_flag(name), value, type(setting.default), allowed)
-            object.__setattr__(self, name, value)  # the way to write to a frozen dataclass
-
-        if not self.seeds or len(set(self.seeds)) < len(self.seeds):
-            raise UserError(f"--seeds needs one or more, without repeats, not {self.seeds}")
-        if self.batch_size > self.train_size:
-            raise UserError(
-                f"--batch-size {self.batch_size} is more than --train-size {self.train_size}"
-            )
+        """Section 8 puts its check here, which refuses a senseless setting."""
 
 
-def _checked_value(name: str, value: Any, kind: type, allowed: Any) -> Any:
-    family = {int: numbers.Integral, float: numbers.Real, str: str}[kind]
-    right_kind = isinstance(value, family) and not isinstance(value, bool)
-    if isinstance(allowed, list):
-        valid = right_kind and value in allowed
-        wanted = f"one of {allowed}"
-    else:
-        lowest, highest = allowed
-        valid = right_kind and lowest <= value <= highest
-        wanted = f"{lowest} to {highest} ({kind.__name__})"
-    if not valid:
-        raise UserError(f"{name} must be {wanted}, not {value!r}")
-    return kind(value)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-PRESETS = {
+PRESETS = {  # later sections add "paper", "adam" and "sgd"
     "quick": Config(seeds=(0,), epochs=12, pool=16384, val_size=128, probes=64),
     "default": Config(),
-    # The small network, with the paper's optimiser and its loss as written.
-    "adam": Config(
-        epochs=120,
-        train_size=512,
-        val_size=128,
-        probes=64,
-        free_nats=0.0,
-        pixel_variance=1.0,
-        optimizer="adam",
-        lr=2e-3,
-        recipe="centred",
-    ),
-    # The small network learns to see from stills, and then learns physics by plain descent.
-    "sgd": Config(
-        epochs=192,
-        train_size=256,
-        val_size=64,
-        probes=32,
-        optimizer="sgd",
-        lr=1e-4,
-        stills=80,
-    ),
-    # The paper's network and sizes too (its appendix A.2). It gives neither its pixel variance nor
-    # its number of seeds, so those two are our reading of it.
-    "paper": Config(
-        seeds=(0,),
-        epochs=200,
-        train_size=99_000,
-        val_size=1000,
-        networks="residual",
-        free_nats=0.0,
-        pixel_variance=1.0,
-        pixel_stride=1,
-        optimizer="adam",
-        schedule="steps",
-        lr=1e-3,
-        batch_size=32,
-    ),
 }
 
-# ==== The whole experiment ========================================================================
 
+def replicate(
+    config: Config = PRESETS["quick"], seed: int = 0, device: str | None = None
+) -> dict[str, float]:
+    """The paper, for the one network that `seed` picks: print(replicate()) takes a few minutes."""
+    if config.stills:
+        raise UserError("the paper has no `stills`: use `experiment`, in Part II")
 
-def experiment(
-    config: Config = PRESETS["quick"], device: str | None = None, clips: "Clips | None" = None
-) -> Results:
-    """The study, in memory: print(summarise(experiment())) takes a few minutes.
+    clips = film(training_scenes(config))  # a world of falling blocks (sections 1 to 3)
+    stimuli = make_stimuli(config.probes)  # possible and impossible videos (4)
+    model = make_model(config, seed, device)  # a network that predicts video (5)
+    optimizer = make_optimizer(model, config)
 
-    To bring your own model or optimiser, copy this function after `from dev_sgd import *`, and edit
-    it. To bring your own world, pass its clips. The command line gives the same numbers.
-    """
-    # A world to learn from (sections 1 to 3), the paper's test (4), and ours (9).
-    if clips is None:
-        clips = film(training_scenes(config))
-    stimuli = make_stimuli(config.probes)
-    questions = make_questions()
-
-    surprise, predictions = [], []
+    # Let it watch the world (6), and after each epoch see how much the impossible surprises it.
+    scores = []
     with cpu_settings(config):  # for speed, and the same digits on any number of cores
-        for seed in config.seeds:
-            model = make_model(config, seed, device)  # section 5
-            optimizer = make_optimizer(model, config)
-            learn_to_see(model, clips, config, seed)  # only if the config has stills (10)
+        for epoch in range(1, config.epochs + 1):
+            loss = train_epoch(model, optimizer, clips, config, seed, epoch)
+            print(f"seed {seed}  epoch {epoch}/{config.epochs}  loss {loss:.0f}", flush=True)
+            scores.append(evaluate(model.surprise, stimuli))
 
-            # Test the newborn, and then test again after each epoch of watching blocks (6).
-            scores, answers = [], []
-            for epoch in range(config.epochs + 1):
-                if epoch > 0:
-                    train_epoch(model, optimizer, clips, config, seed, epoch)
-                scores.append(evaluate(model.surprise, stimuli))
-                answers.append(ask(model.predict, questions))
+    # Fit a line to each rule's surprise (7). The paper reads a steeper line as an earlier rule.
+    slopes = {}
+    for rule in RULES:
+        delta_kl = np.array([score[rule]["delta_kl"] for score in scores])
+        slopes[rule] = float(_fit(delta_kl)["slope"])
+    return slopes
 
-            surprise.append(scores)
-            predictions.append(answers)
-
-        # What would an observer with no physics have scored (8)?
-        familiar = evaluate(familiarity(clips), stimuli)
-
-    # Fit the paper's lines (7), and look for the stages (11).
-    return analyse(surprise, predictions, familiar, config)
-
-
-# Part I: the paper ################################################################################
 
 # ==== 1. Scenes (the paper's A.1) =================================================================
 # A scene is one row of random numbers, each uniform in its range, so narrowing a few ranges picks
@@ -299,6 +178,8 @@ RANGES: Ranges = {
 FLOATING: Ranges = {"supported": (0, 0), "gap": (0.15, 0.4), "lift": (-0.4, 0.3)}  # in mid-air
 TOUCHING: Ranges = {"supported": (0, 0), "lift": (-0.4, -0.15)}  # against the lower block's side
 NEAR_EDGE: Ranges = {"supported": (0.3, 0.7)}  # close calls, which teach the most
+ON_TOP: Ranges = {"supported": (1.0, 1.2), "gap": (0, 0), "lift": (0, 0)}  # safely at rest
+_HOVERING: Ranges = ON_TOP | {"lift": (0.3, 0.9)}  # in mid-air, above the lower block
 
 # Each use of scenes has its own fixed stream of random numbers: every network meets the same data.
 _TRAINING, _VALIDATION, _PROBES, _QUESTIONS = 1, 2, 3, 4
@@ -322,23 +203,20 @@ def sample_scenes(n: int, seed: int | list[int] = 0, ranges: Ranges | None = Non
 
 
 def training_scenes(config: Config) -> Array:
-    """The pool of scenes that a network learns from, in the order that the epochs take them."""
+    """The pool of scenes that a network learns from, shuffled."""
     # Short epochs give frequent snapshots; a pool larger than one epoch prevents rote learning.
     pool = max(config.pool, config.train_size)
     ever_shown = config.epochs * config.train_size
-    return _everyday_scenes(min(pool, ever_shown), config.stacks, _TRAINING)
+    return _everyday_scenes(min(pool, ever_shown), config, _TRAINING)
 
 
-def validation_scenes(config: Config) -> Array:
-    """Scenes of the same mix, which no network learns from."""
-    return _everyday_scenes(config.val_size, config.stacks, _VALIDATION)
-
-
-def _everyday_scenes(n: int, stacks: float, stream: int) -> Array:
-    """A shuffled mix: mostly stacks (the block on top), and the rest beside the support."""
-    # The four kinds divide the stretch from 0 to 1; by default they get 40%, 40%, 10% and 10%.
-    kinds: list[Ranges] = [{}, NEAR_EDGE, FLOATING, TOUCHING]
-    borders = np.array([0, stacks / 2, stacks, (1 + stacks) / 2, 1])
+def _everyday_scenes(n: int, config: Config, stream: int) -> Array:
+    """A shuffled mix: mostly stacks (the block on top), and the rest with nothing under them."""
+    # Five kinds divide the stretch from 0 to 1; by default they get 35%, 35%, 10%, 10% and 10%.
+    kinds: list[Ranges] = [{}, NEAR_EDGE, FLOATING, TOUCHING, _HOVERING]
+    stacks = config.stacks
+    not_hovering = np.interp(config.hovering, [0, 1], [1, stacks])  # from all, to only the stacks
+    borders = np.array([0, stacks / 2, stacks, (stacks + not_hovering) / 2, not_hovering, 1])
     counts = np.diff(np.round(n * borders)).astype(int)
 
     parts = [sample_scenes(counts[i], [stream, i], ranges) for i, ranges in enumerate(kinds)]
@@ -426,7 +304,7 @@ def simulate(scenes: Array, ballast: bool = False) -> Array:
     """Let go of the upper block. Returns poses (n, T, 3): centre of mass x and y, and angle.
 
     With `ballast`, a hidden weight puts every block's centre of mass over the middle of its base.
-    That is the make-believe world of the README's exercise 3, where overlap is the whole truth.
+    That makes a make-believe world for one of the README's exercises. Ignore it at first.
     """
     body = _upper_block(scenes, ballast)
     obstacles = _fixed_boxes(scenes)
@@ -499,91 +377,94 @@ def _solve(
 
 
 def _find_contacts(body: _Body, obstacles: list[_Box]) -> list[_Contact]:
-    """Every place where the block may touch an obstacle, always in the same order."""
+    """Every place where the block may touch an obstacle.
+
+    Their order never changes, so that each contact finds its own impulses from the last time step.
+    """
     turn = np.exp(1j * body.angle)
-    firsts, lasts = [], []
+    right_ends, left_ends = [], []
     for obstacle in obstacles:
         for box in body.boxes:
-            moved = box._replace(centre=body.position + box.centre * turn, turn=turn)
-            first, last = _contacts_between(moved, obstacle)
-            firsts.append(first)
-            lasts.append(last)
-    return firsts + lasts
+            in_the_world = box._replace(centre=body.position + box.centre * turn, turn=turn)
+            left, right = _contacts_between(in_the_world, obstacle)
+            left_ends.append(left)
+            right_ends.append(right)
+    return right_ends + left_ends
 
 
 def _contacts_between(a: _Box, b: _Box) -> list[_Contact]:
     """The two points (*) where box a may touch box b: the ends of the stretch their sides share.
 
-                 height (along the normal)      Testing corners instead would let flush blocks
-                    ^                           of equal width slip through each other.
-       +---------+  |
-       |    a    |  |                           We turn the page until the normal points up, and
-    +--*------*--+  |                           give each point a height and a place. Places run
-    |    b    |     |                           to the left, since a quarter turn is anticlockwise.
-    +---------+     |                           So (height + i * place) * normal is the point in
-     place <--------+                           the world again.
+       +---------+
+       |    a    |     ^ normal       Testing corners instead would let flush blocks
+    +--*------*--+     |              of equal width slip through each other.
+    |    b    |
+    +---------+
     """
+    # Find which way b would push a, and turn the page until that is straight up, as in the sketch.
     normal = _separating_axis(a, b)
-    side_a = _facing_side(a, -normal, up=normal)
-    side_b = _facing_side(b, normal, up=normal)
-    first = np.maximum(side_a.first, side_b.first)
-    last = np.minimum(side_a.last, side_b.last)
+    page = 1j * normal.conj()  # normal * page is 1j
+    a = a._replace(centre=a.centre * page, turn=a.turn * page)
+    b = b._replace(centre=b.centre * page, turn=b.turn * page)
+
+    # Now it is a's bottom that meets b's top, over the x that both of them cover.
+    bottom = _side(a, looking=-1j)
+    top = _side(b, looking=1j)
+    left = np.maximum(bottom.left.real, top.left.real)
+    right = np.minimum(bottom.right.real, top.right.real)
 
     contacts = []
-    for place in (first, last):
-        height = side_a.height_at(place)
-        clearance = height - side_b.height_at(place)
-        clearance = np.where(first < last, clearance, np.inf)  # with no shared stretch, no touch
-        point = (height + 1j * place) * normal  # back in the world's axes
+    for x in (left, right):
+        y = bottom.y_at(x)
+        clearance = np.where(left < right, y - top.y_at(x), np.inf)  # no shared stretch, no touch
+        point = (x + 1j * y) * page.conj()  # turn the page back
         contacts.append(_Contact(point, normal, clearance))
     return contacts
+
+
+class _Side(NamedTuple):
+    """One side of a box: the straight line between two corners."""
+
+    left: Array
+    right: Array
+
+    def y_at(self, x: Array) -> Array:
+        along = self.right - self.left
+        return self.left.imag + (x - self.left.real) * along.imag / along.real
+
+
+def _side(box: _Box, looking: complex) -> _Side:
+    """The side of the box that looks most nearly up (1j), or down (-1j)."""
+    # Each of the four sides looks out along one of the box's own axes.
+    seen = looking * box.turn.conj()
+    along_width = abs(seen.real) > abs(seen.imag)
+    outward = box.turn * np.where(along_width, np.sign(seen.real), 1j * np.sign(seen.imag))
+
+    # Go out to the middle of that side, and then along it both ways.
+    middle = box.centre + outward * np.where(along_width, box.half_width, box.half_height)
+    rightward = outward * looking.conjugate()  # the quarter turn that takes `looking` to 1
+    to_corner = rightward * np.where(along_width, box.half_height, box.half_width)
+    return _Side(middle - to_corner, middle + to_corner)
 
 
 def _separating_axis(a: _Box, b: _Box) -> Array:
     """The direction from b to a along which they are furthest apart, or overlap least.
 
-    If two boxes are apart, the space between them shows along one of their four edge directions.
+    If two boxes are apart, the space between them shows along one of their four edge directions
+    (the separating axis theorem). It is the distance between their centres, less the reach of each.
     """
     offset = a.centre - b.centre
     axes = [1j * b.turn, b.turn, 1j * a.turn, a.turn]
     spaces = [abs(_dot(offset, axis)) - _reach(a, axis) - _reach(b, axis) for axis in axes]
-    best = np.choose(np.argmax(spaces, axis=0), axes)
-    return best * np.copysign(1, _dot(offset, best))
+
+    widest = np.choose(np.argmax(spaces, axis=0), axes)  # each scene takes its own axis
+    return np.where(_dot(offset, widest) < 0, -widest, widest)  # pointing from b to a
 
 
 def _reach(box: _Box, direction: Array) -> Array:
     """How far the box extends from its centre along a unit direction."""
     seen = direction * box.turn.conj()
     return box.half_width * abs(seen.real) + box.half_height * abs(seen.imag)
-
-
-class _Side(NamedTuple):
-    """One side of a box, as a straight line in the heights and places of the sketch above."""
-
-    first: Array  # the places where it starts and ends
-    last: Array
-    height: Array  # halfway between them
-    slope: Array  # height per place
-
-    def height_at(self, place: Array) -> Array:
-        return self.height + (place - (self.first + self.last) / 2) * self.slope
-
-
-def _facing_side(box: _Box, direction: Array, up: Array) -> _Side:
-    """The side of the box that looks most nearly along `direction`, with heights along `up`."""
-    seen = direction * box.turn.conj()
-    left_or_right = abs(seen.real) > abs(seen.imag)  # else it is the top or the bottom
-    outward = np.where(left_or_right, np.sign(seen.real), 1j * np.sign(seen.imag))
-    outward = box.turn * outward  # from the box's own axes back to the world's
-    depth = np.where(left_or_right, box.half_width, box.half_height)
-    half_length = np.where(left_or_right, box.half_height, box.half_width)
-
-    # Times up.conj(), a point's .real is along `up` (its height), and .imag across it (its place).
-    middle = (box.centre + outward * depth) * up.conj()
-    to_end = 1j * outward * half_length * up.conj()
-    height, place = middle.real, middle.imag
-    spread = abs(to_end.imag)
-    return _Side(place - spread, place + spread, height, slope=to_end.real / to_end.imag)
 
 
 def _dot(a: Array, b: Array) -> Array:
@@ -719,7 +600,8 @@ def film(scenes: Array, device: str | torch.device = "cpu", ballast: bool = Fals
 def draw(clips: Clips) -> Tensor:
     """The videos, (n, T, 3, 64, 64) in 0 to 1."""
     floor, lower, upper = _layers(clips)
-    lower_colour, upper_colour = clips.colours.reshape(-1, 2, 1, 3, 1, 1).unbind(dim=1)
+    lower_colour = clips.colours[:, 0].reshape(-1, 1, 3, 1, 1)  # alike in every frame and pixel
+    upper_colour = clips.colours[:, 1].reshape(-1, 1, 3, 1, 1)
 
     # Paint from back to front. lerp blends each layer into the last, by the share that it covers.
     room = WALL + floor * (FLOOR - WALL)
@@ -736,8 +618,8 @@ def _layers(clips: Clips) -> tuple[Tensor, Tensor, Tensor]:
 
 def _coverage(poses: Tensor, box: Tensor) -> Tensor:
     """The share of each pixel, (n, T, 1, 64, 64), in a box (n, 4) of a body at poses (n, T, 3)."""
-    x, y, angle = poses[..., None, None, None].unbind(dim=2)
-    box_x, box_y, half_width, half_height = box.reshape(-1, 4, 1, 1, 1, 1).unbind(dim=1)
+    x, y, angle = _for_every_pixel(poses)
+    box_x, box_y, half_width, half_height = _for_every_pixel(box[:, None])  # alike in every frame
 
     # Where each pixel lies from the body: a row of offsets, and a column (rows count downwards).
     grid = torch.arange(PIXELS, device=poses.device) - (PIXELS - 1) / 2
@@ -753,6 +635,14 @@ def _coverage(poses: Tensor, box: Tensor) -> Tensor:
     within_width = (half_width + 0.5 - along_width.abs_()).clamp_(0, 1)
     within_height = (half_height + 0.5 - along_height.abs_()).clamp_(0, 1)
     return within_width * within_height
+
+
+def _for_every_pixel(table: Tensor) -> list[Tensor]:
+    """The k columns of a table (n, T, k), each with three more axes: colour, row and column.
+
+    Those have length 1, so torch uses a frame's one number for all its pixels (broadcasting).
+    """
+    return [column[:, :, None, None, None] for column in table.unbind(dim=2)]
 
 
 def _as_floats(video: Tensor) -> Tensor:
@@ -785,10 +675,9 @@ class Rule(NamedTuple):
     months: float  # the age at which babies have it
     test: Ranges  # scenes in which the block falls
     control: Ranges  # changes to `test` that make it stay
-    situation: Callable[[Array], Array] | None = None  # the training scenes that teach it
+    situation: Callable[[Array], Array] | None = None  # the scenes whose falls would teach it
 
 
-ON_TOP: Ranges = {"supported": (1.0, 1.2), "gap": (0, 0), "lift": (0, 0)}
 TEETERING: Ranges = {"l_shaped": (-1, -1), "supported": (0.15, 0.3)}  # (-1, -1) is the same as -1
 LOPSIDED: Ranges = {"l_shaped": (1, 1), "supported": (0.52, 0.52), "facing": (1, 1)}
 
@@ -799,7 +688,7 @@ RULES = {
         months=3,
         test=FLOATING,
         control=ON_TOP,
-        situation=lambda scenes: scenes["gap"] > 0,
+        situation=lambda scenes: (scenes["gap"] > 0) | (scenes["lift"] > 0),
     ),
     "type": Rule(
         months=5,
@@ -817,7 +706,7 @@ RULES = {
         months=12.5,
         test=LOPSIDED,  # over half of its base is supported, and yet it tips
         control={"facing": (-1, -1)},
-        situation=lambda scenes: scenes["supported"] >= 0.5,  # of these, only an L can fall
+        situation=lambda scenes: (scenes["lift"] == 0) & (scenes["supported"] >= 0.5),
     ),
 }
 KINDS = ("expected", "violated", "control")
@@ -898,16 +787,48 @@ H_SIZE, S_SIZE, WIDTH = 200, 20, 200  # the memory, the code, and the hidden lay
 MIN_STD = 0.01  # no guess is ever certain, which keeps the KL finite
 
 
+class _Gaussian(NamedTuple):
+    """A guess at s: a mean and a standard deviation for each of its entries."""
+
+    mean: Tensor
+    std: Tensor
+
+
+def _gaussian(output: Tensor) -> _Gaussian:
+    """Read a layer's output, (n, 2 * S_SIZE), as a guess. Softplus makes a number positive."""
+    mean, spread = output.chunk(2, dim=-1)
+    return _Gaussian(mean, F.softplus(spread) + MIN_STD)
+
+
+def _over_time(guesses: list[_Gaussian]) -> _Gaussian:
+    """T guesses of shape (n, S_SIZE) as one of shape (n, T, S_SIZE)."""
+    means, stds = zip(*guesses)
+    return _Gaussian(torch.stack(means, dim=1), torch.stack(stds, dim=1))
+
+
+def kl_divergence(q: tuple[Tensor, Tensor], p: tuple[Tensor, Tensor]) -> Tensor:
+    """KL(q || p) in nats, of two Gaussians given as (mean, std), summed over the last axis.
+
+    It is 0 if they are the same, and large if q lies where p was sure that nothing would.
+    """
+    q_mean, q_std = q
+    p_mean, p_std = p
+    narrowing = torch.log(p_std / q_std)
+    miss = (q_std**2 + (q_mean - p_mean) ** 2) / (2 * p_std**2)
+    return (narrowing + miss - 0.5).sum(dim=-1)
+
+
 class RSSM(nn.Module):
     """The network. `mixed` and `centred` are aids to training, explained where they act."""
 
     def __init__(self, networks: str = "small", mixed: bool = False, centred: bool = False) -> None:
         super().__init__()
-        self.small = Config(networks=networks).networks == "small"  # Config checks the name
+        _checked_value("--networks", networks, str, _ALLOWED["networks"])
+        self.small = networks == "small"
         self.mixed = mixed
         self.centred = centred
 
-        # The paper's residual encoder and decoder take days to train, and are in the appendix.
+        # The paper's residual encoder and decoder take days to train, and are in section 8.
         self.encoder = _small_encoder() if self.small else _residual_encoder()
         self.decoder = _small_decoder() if self.small else _residual_decoder()
         n_features = WIDTH if self.small else _RESIDUAL_FEATURES
@@ -945,7 +866,7 @@ class RSSM(nn.Module):
         surprise = kl_divergence(_over_time(posteriors), _over_time(priors))
         return torch.stack(beliefs, dim=1), surprise
 
-    def _step(self, h: Tensor, s: Tensor) -> tuple[Tensor, "_Gaussian"]:
+    def _step(self, h: Tensor, s: Tensor) -> tuple[Tensor, _Gaussian]:
         """Move the memory on by a frame, and guess that frame's code from it."""
         h = self.gru(self.inlet(s), h)
         return h, _gaussian(self.prior(h))
@@ -974,125 +895,41 @@ class RSSM(nn.Module):
                 s = prior.mean  # the paper samples here; we take its best guess, and so no noise
                 beliefs.append(torch.cat([h, s], dim=1))
 
-            # Paint eight frames at a time, which is little enough to stay in a CPU's cache.
-            beliefs = [beliefs[t] for t in only_frames or range(len(beliefs))]
-            wanted = torch.stack(beliefs, dim=1).flatten(0, 1)
-            every_pixel = torch.arange(PIXELS**2, device=h.device)[None]
-            frames = torch.cat([self.decode(few, every_pixel) for few in wanted.split(8)])
+            wanted = [beliefs[t] for t in _checked_frames(only_frames, len(beliefs))]
+            frames = _decode_whole_frames(self, torch.stack(wanted, dim=1).flatten(0, 1))
 
         imagined = frames.reshape(len(video), -1, 3, PIXELS, PIXELS).clamp(0, 1)
         return _as_uint8(imagined) if video.dtype == torch.uint8 else imagined
 
     def predict(self, held: Video, only_frames: Any = None) -> Any:
-        """The network as a predictor: it watches all of these frames, and imagines the rest."""
-        options = {"only_frames": only_frames} if only_frames else {}
-        return self.imagine(held, watched=_checked_video(held).shape[1], **options)
+        """Watch all of these frames, and imagine the rest."""
+        imagine = _with_only_frames(self.imagine, only_frames)
+        return imagine(held, watched=_checked_video(held).shape[1])
 
     def encode(self, frames: Video) -> Tensor:
-        """Frames to features (..., D), whatever axes come before a frame's three."""
-        given = _checked_video(frames, any_leading_axes=True)
-        flat = given.flatten(0, -4)  # one long row of frames
-
-        # Two frames in three repeat the last, so a CPU saves time by encoding only the new ones.
-        # But not if you want gradients for the pixels: each repeat has its own.
-        shown = torch.arange(len(flat))  # for each frame given, its place in `flat`
-        if flat.is_cpu and not flat.requires_grad:
-            flat, shown = flat.unique_consecutive(dim=0, return_inverse=True)
-
-        # To save memory, a CPU takes 32 frames at a time, and a GPU 64 clips' worth.
-        parts = flat.split(32 if self.gru.weight_hh.is_cpu else 1280)
-        features = torch.cat([self._encode(part) for part in parts])
-        return features[shown].unflatten(0, given.shape[:-3])
+        """Frames to features: video (n, T, ...) gives (n, T, D)."""
+        frames = _checked_video(frames, any_leading_axes=True)
+        row = frames.flatten(0, -4)  # the encoder knows no clips and no time, only frames
+        features = _encode_quickly(self, row)  # is self._encode(row), in less time and memory
+        return features.unflatten(0, frames.shape[:-3])
 
     def _encode(self, frames: Tensor) -> Tensor:
-        frames = _as_floats(frames.to(self.gru.weight_hh.device))
+        frames = _as_floats(frames.to(_device(self)))
         if self.centred:  # the wall becomes 0 and the blocks stand out, which speeds up Adam
             frames = 4 * (frames - WALL)
-        with _bfloat16(frames, self.mixed and torch.is_grad_enabled()):
+        with _bfloat16(frames, self.mixed and torch.is_grad_enabled()):  # for speed
             return self.encoder(frames).float()
 
     def decode(self, beliefs: Tensor, pixels: Tensor) -> Tensor:
         """Beliefs (N, 220) to colours (N, 3, P) at pixels (N or 1, P), numbered row by row."""
         with _bfloat16(beliefs, self.mixed and torch.is_grad_enabled()):
             output = self.decoder(beliefs).float()
-        return WALL + (_paint(output, pixels) if self.small else _colours_at(output, pixels))
 
-
-class _Gaussian(NamedTuple):
-    """A guess at s: a mean and a standard deviation for each of its entries."""
-
-    mean: Tensor
-    std: Tensor
-
-
-def _gaussian(output: Tensor) -> _Gaussian:
-    """Read a layer's output, (n, 2 * S_SIZE), as a guess. Softplus makes a number positive."""
-    mean, spread = output.chunk(2, dim=-1)
-    return _Gaussian(mean, F.softplus(spread) + MIN_STD)
-
-
-def _over_time(guesses: list[_Gaussian]) -> _Gaussian:
-    """T guesses of shape (n, S_SIZE) as one of shape (n, T, S_SIZE)."""
-    means, stds = zip(*guesses)
-    return _Gaussian(torch.stack(means, dim=1), torch.stack(stds, dim=1))
-
-
-def kl_divergence(q: tuple[Tensor, Tensor], p: tuple[Tensor, Tensor]) -> Tensor:
-    """KL(q || p) in nats, of two Gaussians given as (mean, std), summed over the last axis.
-
-    It is 0 if they are the same, and large if q lies where p was sure that nothing would.
-    """
-    q_mean, q_std = q
-    p_mean, p_std = p
-    narrowing = torch.log(p_std / q_std)
-    miss = (q_std**2 + (q_mean - p_mean) ** 2) / (2 * p_std**2)
-    return (narrowing + miss - 0.5).sum(dim=-1)
-
-
-def _colours_at(frames: Tensor, pixels: Tensor) -> Tensor:
-    """The colours (N, 3, P) of whole frames (N, 3, 64, 64) at P pixels each."""
-    return frames.flatten(2).gather(2, pixels[:, None].expand(len(frames), 3, -1))
-
-
-@contextmanager
-def _measuring(model: nn.Module) -> Iterator[None]:
-    """For a while, no gradients, and evaluation mode: a dropout layer that you add stays quiet."""
-    modes = {layer: layer.training for layer in model.modules()}
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for layer, training in modes.items():
-            layer.training = training
-
-
-def _bfloat16(x: Tensor, enabled: bool) -> torch.autocast:
-    """Multiply matrices in 16 bits ("mixed precision"), which some hardware does much faster.
-
-    It is for training the encoder and decoder only: a KL, or a measurement, needs more digits.
-    """
-    return torch.autocast("cuda" if x.is_cuda else "cpu", torch.bfloat16, enabled=enabled)
-
-
-def _mlp(*sizes: int) -> nn.Sequential:
-    """Linear layers of these sizes, with an activation between each two."""
-    layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.SiLU()]
-    return nn.Sequential(*layers[:-1])
-
-
-def _small_encoder() -> nn.Sequential:
-    return nn.Sequential(
-        nn.Conv2d(3, 64, kernel_size=8, stride=8),  # (3, 64, 64) -> (64, 8, 8)
-        nn.ReLU(),
-        nn.Conv2d(64, 64, kernel_size=2, stride=2),  # -> (64, 4, 4)
-        nn.ReLU(),
-        nn.Flatten(),
-        nn.Linear(64 * 4 * 4, WIDTH),
-        nn.LayerNorm(WIDTH),
-    )
+        # The small decoder describes patches of colour, which are painted just below. The residual
+        # one makes whole frames. Both say how the picture differs from the bare wall.
+        if self.small:
+            return WALL + _paint(output, pixels)
+        return WALL + _colours_at(output, pixels)
 
 
 # The small decoder does not output pixels. It describes a few four-sided patches of colour, which
@@ -1146,6 +983,31 @@ def _small_decoder() -> nn.Sequential:
     return decoder
 
 
+def _small_encoder() -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(3, 64, kernel_size=8, stride=8),  # (3, 64, 64) -> (64, 8, 8)
+        nn.ReLU(),
+        nn.Conv2d(64, 64, kernel_size=2, stride=2),  # -> (64, 4, 4)
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(64 * 4 * 4, WIDTH),
+        nn.LayerNorm(WIDTH),
+    )
+
+
+def _mlp(*sizes: int) -> nn.Sequential:
+    """Linear layers of these sizes, with an activation between each two."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(sizes):
+        layers += [nn.Linear(inputs, outputs), nn.SiLU()]
+    return nn.Sequential(*layers[:-1])
+
+
+def _colours_at(frames: Tensor, pixels: Tensor) -> Tensor:
+    """The colours (N, 3, P) of whole frames (N, 3, 64, 64) at P pixels each."""
+    return frames.flatten(2).gather(2, pixels[:, None].expand(len(frames), 3, -1))
+
+
 # ==== 6. Learning (the paper's Eq. 1) =============================================================
 # We would like to maximise the probability of the videos, but that is a sum over every code that
 # could have made them, which nobody can compute. So we let the posterior q propose likely codes:
@@ -1167,6 +1029,22 @@ def _small_decoder() -> nn.Sequential:
 WARM_UP = 0.2  # share of the "ramp" spent rising; it also spreads early learning over snapshots
 MAX_GRADIENT = 1000.0  # norm; tames the rare huge KL of a confident, wrong prior
 
+# The paper's settings (A.2). It gives neither a pixel variance nor a number of seeds: we take 1.
+PRESETS["paper"] = Config(
+    seeds=(0,),
+    epochs=200,
+    train_size=99_000,
+    val_size=1000,
+    networks="residual",
+    free_nats=0.0,
+    pixel_variance=1.0,
+    pixel_stride=1,
+    optimizer="adam",
+    schedule="steps",
+    lr=1e-3,
+    batch_size=32,
+)
+
 
 def elbo(
     model: RSSM, video: Video, config: Config = PRESETS["paper"], rng: torch.Generator | None = None
@@ -1175,7 +1053,7 @@ def elbo(
 
     It is minus the config's loss, and so by default minus Eq. 1.
     """
-    device = next(model.parameters()).device
+    device = _device(model)
     video = _as_floats(_checked_video(video).to(device))
     beliefs, kl = model.observe(model.encode(video), sample=True, rng=rng)
     beliefs = beliefs.flatten(0, 1)  # (N, 220), a row for each of the n * T frames
@@ -1208,53 +1086,71 @@ def train_epoch(
 ) -> float:
     """Learn from the clips of one epoch (1, 2, ...), with any optimiser. Returns the mean loss."""
     _checked_value("the epoch", epoch, int, (1, config.epochs))
-    device = next(model.parameters()).device
+    _check_that_it_trains(model, optimizer)
+    device = _device(model)
     clips = clips.to(device)
 
     # An epoch has its own random numbers, so a stopped run can go on exactly as it would have.
-    # Anything random that you add should draw from `rng` too.
-    rng = torch.Generator(device).manual_seed(zlib.crc32(f"{seed} {epoch}".encode()))
+    epoch_seed = zlib.crc32(f"{seed} {epoch}".encode())
+    rng = torch.Generator(device).manual_seed(epoch_seed)
 
-    # Take the next clips, shuffled, and start again from the first when they run out.
+    # Deal the next clips from one shuffled deck, and start it again when it runs out.
+    deck = _deck(len(clips.poses)).to(device)
     already_shown = (epoch - 1) * config.train_size
-    order = already_shown + torch.randperm(config.train_size, generator=rng, device=device)
-    batches = (order % len(clips.poses)).split(config.batch_size)
+    places = already_shown + torch.randperm(config.train_size, generator=rng, device=device)
+    batches = deck[places % len(deck)].split(config.batch_size)
 
     total = torch.zeros((), device=device)
-    for step, batch in enumerate(batches):
-        _schedule(optimizer, config, epochs_done=epoch - 1 + (step + 0.5) / len(batches))
-        model.zero_grad()
+    with _seeded(epoch_seed):  # for any random layer that you add, such as dropout
+        for step, batch in enumerate(batches):
+            model.zero_grad()
 
-        # A batch too large for the memory goes through in parts, whose gradients add up.
-        for part in clips.pick(batch).split(_clips_at_once(config, device)):
-            video = draw(part)
-            loss = -elbo(model, video, config, rng).sum()
-            (loss / len(batch)).backward()
-            total += loss.detach()
+            # A batch too large for the memory goes through in parts, whose gradients add up.
+            for part in clips.pick(batch).split(_clips_at_once(config, device)):
+                loss = -elbo(model, draw(part), config, rng).sum()
+                (loss / len(batch)).backward()
+                total += loss.detach()
 
-        nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT)
-        optimizer.step()
-    return total.item() / config.train_size
+            nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT)
+            epochs_done = epoch - 1 + (step + 0.5) / len(batches)
+            _take_step(optimizer, share=_schedule(config, epochs_done))
+
+    return _checked_loss(total.item() / config.train_size, config, seed, epoch)
 
 
-def _schedule(optimizer: torch.optim.Optimizer, config: Config, epochs_done: float) -> None:
-    """Set the learning rate to a share of the one that the optimiser was made with."""
+def _deck(n: int) -> Tensor:
+    """The numbers of n clips, always shuffled alike: clips that come sorted are met mixed."""
+    return torch.randperm(n, generator=torch.Generator().manual_seed(_TRAINING))
+
+
+def _schedule(config: Config, epochs_done: float) -> float:
+    """The share of the optimiser's learning rate to use at this point."""
+    if config.schedule == "none":
+        return 1
     if config.schedule == "steps":
-        share = 1 / 10 ** (epochs_done // 50)
-    else:  # the "ramp": straight up from 0, and then straight down to 0
-        done = epochs_done / config.epochs
-        share = min(done / WARM_UP, (1 - done) / (1 - WARM_UP))
+        return 1 / 10 ** (epochs_done // 50)
 
-    for group in optimizer.param_groups:
-        highest = group.setdefault("initial_lr", group["lr"])
-        group["lr"] = highest * share
+    # The "ramp" goes straight up from 0, and then straight down to 0.
+    done = epochs_done / config.epochs
+    return min(done / WARM_UP, (1 - done) / (1 - WARM_UP))
+
+
+def _take_step(optimizer: torch.optim.Optimizer, share: float) -> None:
+    """Step at a share of the learning rate, and put the rate back: it is yours to set."""
+    rates = [(group, group["lr"]) for group in optimizer.param_groups]
+    try:
+        for group, rate in rates:
+            group["lr"] = rate * share
+        optimizer.step()
+    finally:
+        for group, rate in rates:
+            group["lr"] = rate
 
 
 def make_model(config: Config, seed: int = 0, device: str | None = None) -> RSSM:
     """A seed's untrained network, by default on CUDA if there is one."""
     device = _checked_device(device)
-    with torch.random.fork_rng(devices=[]):  # leaves the caller's random numbers as they were
-        torch.default_generator.manual_seed(seed)
+    with _seeded(seed):
         model = RSSM(config.networks, _has_bfloat16(device), config.recipe == "centred")
     return model.to(device)
 
@@ -1263,7 +1159,7 @@ def make_optimizer(model: RSSM, config: Config) -> torch.optim.Optimizer:
     """Each of our three optimisers follows a running mean of the gradient: the momentum.
 
     SGD steps along it. Adam, which the paper used, first evens out its entries. Muon evens out its
-    directions, which is quickest, and is in the appendix.
+    directions, which is quickest, and is in section 8.
     """
     if config.optimizer == "sgd":
         return torch.optim.SGD(model.parameters(), config.lr, momentum=0.9)
@@ -1273,6 +1169,19 @@ def make_optimizer(model: RSSM, config: Config) -> torch.optim.Optimizer:
         return torch.optim.Adam(model.parameters(), config.lr, betas, fused=True)  # fused is quick
     return Muon(_muon_groups(model), config.lr, model.mixed)
 
+
+# The small network, with the paper's optimiser and its loss as written.
+PRESETS["adam"] = Config(
+    epochs=120,
+    train_size=512,
+    val_size=128,
+    probes=64,
+    free_nats=0.0,
+    pixel_variance=1.0,
+    optimizer="adam",
+    lr=2e-3,
+    recipe="centred",
+)
 
 # ==== 7. Regression (the paper's section 3) =======================================================
 # The paper's last step: for each rule, fit a line to delta KL over the trained epochs, and read
@@ -1304,9 +1213,521 @@ def _fit(y: Array) -> Results:
     }
 
 
-# Part II: is it true? #############################################################################
+# ==== 8. Checks, speed and alternatives: you may skip this ========================================
+# You have now read the whole paper. This section only serves the ones above.
 
-# ==== 8. Familiarity ==============================================================================
+# ---- Checks --------------------------------------------------------------------------------------
+# A check raises an error that names the cause, and `_checked_x` also returns its x, ready for use.
+
+
+class UserError(ValueError):
+    """A problem that the user can mend. The command line shows it as one line."""
+
+
+_ALLOWED: dict[str, Any] = {  # for each setting, (lowest, highest) or a list of choices
+    "seeds": (0, 10**9),
+    "epochs": (3, 5000),
+    "train_size": (1, 5_000_000),
+    "pool": (1, 5_000_000),
+    "val_size": (1, 100_000),
+    "stacks": (0, 1),
+    "probes": (1, 2048),
+    "networks": ["small", "residual"],
+    "beta": (1e-6, 1e4),
+    "free_nats": (0, 1e4),
+    "pixel_variance": (1e-4, 1e4),
+    "pixel_stride": [1, 2, 4, 8, 16, 32, 64],
+    "optimizer": ["muon", "adam", "sgd"],
+    "schedule": ["ramp", "steps", "none"],
+    "lr": (1e-9, 1e3),
+    "batch_size": (1, 4096),
+    "recipe": ["plain", "centred"],
+    "stills": (0, 5000),
+    "hovering": (0, 1),
+}
+
+
+def _check_config(config: Config) -> None:
+    """Refuse a senseless setting by name. NumPy's numbers are welcome, and become Python's."""
+    settings = vars(config)  # the way to write to a frozen dataclass
+    for name, allowed in _ALLOWED.items():
+        value = settings[name]
+        if name == "seeds":
+            given = value if np.iterable(value) else [value]
+            seeds = [_checked_value("--seeds", seed, int, allowed) for seed in given]
+            settings[name] = tuple(sorted(seeds))
+        else:
+            kind = Config.__annotations__[name]
+            settings[name] = _checked_value(_flag(name), value, kind, allowed)
+
+    if not config.seeds or len(set(config.seeds)) < len(config.seeds):
+        raise UserError(f"--seeds needs one or more, without repeats, not {config.seeds}")
+    if config.batch_size > config.train_size:
+        raise UserError(
+            f"--batch-size {config.batch_size} is more than --train-size {config.train_size}"
+        )
+
+
+def _checked_value(name: str, value: Any, kind: type, allowed: Any) -> Any:
+    family = {int: numbers.Integral, float: numbers.Real, str: str}[kind]
+    right_kind = isinstance(value, family) and not isinstance(value, bool)
+    if isinstance(allowed, list):
+        valid = right_kind and value in allowed
+        wanted = f"one of {allowed}"
+    else:
+        lowest, highest = allowed
+        valid = right_kind and lowest <= value <= highest
+        wanted = f"{lowest} to {highest} ({kind.__name__})"
+    if not valid:
+        raise UserError(f"{name} must be {wanted}, not {value!r}")
+    return kind(value)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+# From here on every Config is checked as it is made. The presets were made before.
+Config.__post_init__ = _check_config  # type: ignore
+for _preset in PRESETS.values():
+    _check_config(_preset)
+
+
+def _checked_range(name: str, limits: Any) -> tuple[float, float]:
+    if name not in RANGES:
+        raise UserError(f"scenes have no {name!r}; they have {list(RANGES)}")
+    try:
+        lowest, highest = np.broadcast_to(np.array(limits, dtype=float), 2)
+    except (TypeError, ValueError):
+        lowest = highest = math.nan
+    if not -math.inf < lowest <= highest < math.inf:
+        raise UserError(f"{name!r} must be a number or (lowest, highest), not {limits!r}")
+
+    sizes = ("lower_width", "lower_height", "square", "base", "foot", "column", "height", "zoom")
+    if name in sizes and (lowest < 0 or highest == 0):
+        raise UserError(f"{name!r} is a size, and must be above 0, not {limits!r}")
+    return lowest, highest
+
+
+def _checked_video(video: Any, any_leading_axes: bool = False) -> Tensor:
+    """The video as a tensor, in the form that it came in, or an error if it is in neither."""
+    wanted = "video must be uint8 (n, T, 64, 64, 3), or floats from 0 to 1 (n, T, 3, 64, 64)"
+    if isinstance(video, np.ndarray) and video.dtype.kind in "buif":
+        video = torch.from_numpy(np.require(video, requirements=["C", "WRITEABLE"]))
+    if not isinstance(video, Tensor):
+        raise UserError(f"{wanted}; got {type(video).__name__}")
+
+    is_uint8 = video.dtype == torch.uint8 and video.shape[-3:] == (PIXELS, PIXELS, 3)
+    is_floats = video.is_floating_point() and video.shape[-3:] == (3, PIXELS, PIXELS)
+    enough_axes = video.ndim == 5 or (any_leading_axes and video.ndim > 3)
+    if not (is_uint8 or is_floats) or not enough_axes or video.numel() == 0:
+        raise UserError(f"{wanted}; got {video.dtype} {tuple(video.shape)}")
+    if is_uint8:
+        return video
+
+    # Noise may overshoot a little. Another scale goes further, or (like -0.5 to 0.5) reaches well
+    # below black and is nowhere bright.
+    lowest, highest = torch.stack(video.detach().aminmax()).tolist()
+    if not -0.5 <= lowest <= highest <= 1.5 or (lowest < -0.1 and highest < 0.6):
+        raise UserError(f"{wanted}; got floats from {lowest:g} to {highest:g}")
+    return video.float()
+
+
+def _checked_stimulus(stimuli: Stimuli, key: str) -> Array:
+    if key not in stimuli:
+        raise UserError(f"the stimuli lack {key}: make them after adding a rule")
+    return _as_uint8(stimuli[key])
+
+
+def _checked_surprise(observer: Observer, videos: Array) -> Array:
+    """An observer's surprise (n, T). It gets a copy of the videos, which it may spoil."""
+    answer = observer(videos.copy())
+    if isinstance(answer, Tensor):
+        answer = answer.detach().cpu().double()  # in this order: some GPUs have no float64
+    surprise = np.asarray(answer, dtype=float)
+
+    wanted = f"an observer must return finite numbers in shape {videos.shape[:2]}"
+    if surprise.shape != videos.shape[:2]:
+        raise UserError(f"{wanted}; got shape {surprise.shape}")
+    if not np.isfinite(surprise).all():
+        raise UserError(f"{wanted}; got NaN or infinity")
+    return surprise
+
+
+def _checked_frames(only_frames: Any, length: int) -> list[int]:
+    """The frames that are wanted of a video: by default, all."""
+    frames = np.ravel(range(length) if only_frames is None else only_frames).tolist()
+    if not frames:
+        raise UserError("`only_frames` must list one frame or more")
+    return [_checked_value("`only_frames`", t, int, (-length, length - 1)) for t in frames]
+
+
+def _check_rule(name: str, expected: Clips, control: Clips) -> None:
+    """Refuse a rule whose videos do not show what they claim to: the observer would be blamed."""
+    months = RULES[name].months
+    if not isinstance(months, numbers.Real) or not math.isfinite(months):
+        raise UserError(f"rule {name!r}: its age must be a number of months, not {months!r}")
+    if "/" in name or "\\" in name:
+        raise UserError(f"rule {name!r}: its name goes into file names, and can have no slash")
+
+    wobble = (control.poses - control.poses[:, :1]).abs().amax(dim=(1, 2))
+    faults = {}
+    for kind, clips in (("test", expected), ("control", control)):
+        floor, lower, block = _layers(clips._replace(poses=clips.poses[:, :1]))
+        buried = (block + floor.maximum(lower) - 1).clamp(min=0).flatten(1).sum(dim=1)
+        faults[f"starts inside something in its {kind} scenes"] = buried > 2  # pixels
+        faults[f"starts out of sight in its {kind} scenes"] = block.flatten(1).sum(dim=1) < 2
+    faults["does not fall in its test scenes"] = ~_really_falls(expected)
+    faults["does not stay in its control scenes"] = wobble > 0.1  # pixels or radians
+
+    for fault, found in faults.items():
+        if found.any():
+            raise UserError(f"rule {name!r}: the block {fault} ({found.sum()} of {len(found)})")
+
+
+def _drop(clips: Clips) -> Tensor:
+    """How many pixels lower the simulator's block ends than it began: (n,)."""
+    return clips.poses[:, 0, 1] - clips.poses[:, -1, 1]
+
+
+def _really_falls(clips: Clips) -> Tensor:
+    return _drop(clips) > 2
+
+
+def _check_that_it_trains(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """An optimiser knows only the layers that were there when it was made."""
+    known = {weight for group in optimizer.param_groups for weight in group["params"]}
+    for name, weight in model.named_parameters():
+        if weight.requires_grad and weight not in known:
+            message = f"{name} would never learn: make the optimiser after you edit the model"
+            if known - set(model.parameters()):  # it still holds a layer that was replaced
+                raise UserError(message)
+            warnings.warn(message, stacklevel=3)  # leaving a layer out may be on purpose
+
+
+def _checked_loss(loss: float, config: Config, seed: int, epoch: int) -> float:
+    """Training has diverged if it does worse than every pixel wrong, with 100 nats in each KL."""
+    worst_frame = 3 * PIXELS**2 / (2 * config.pixel_variance)
+    worst_frame += config.beta * (config.free_nats + 100)
+    if not loss < FRAMES * worst_frame:  # which NaN is not
+        raise UserError(
+            f"seed {seed} diverged in epoch {epoch}, to a loss of {loss:.3g}: try a lower --lr, "
+            "with a new --out if an epoch was saved"
+        )
+    return loss
+
+
+def _checked_device(name: str | None) -> str:
+    """A device that works. A card gets its number, so that every thread means the same one."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        one = torch.ones(1, device=name)
+        one.item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = _first_line(error)
+        raise UserError(f"--device {name} does not work here ({cause}); try --device cpu") from None
+    return str(one.device)
+
+
+def _first_line(error: BaseException) -> str:
+    """A first line that ends in a colon only announces the cause, so it runs on."""
+    return str(error).strip().replace(":\n", ": ").partition("\n")[0]
+
+
+# ---- Speed, and care for the caller's state ------------------------------------------------------
+
+_ONE_FRAME_AT_A_TIME = {nn.Sequential, nn.Conv2d, nn.ReLU, nn.Flatten, nn.Linear, nn.LayerNorm}
+
+
+def _encode_quickly(model: RSSM, frames: Tensor) -> Tensor:
+    """A row of frames' features, in parts and without repeats wherever that changes nothing."""
+    # A layer that you add, such as batch norm, may learn from the batch. So it gets all of it.
+    layers = {type(layer) for layer in model.encoder.modules() if layer.training}
+    if not layers <= _ONE_FRAME_AT_A_TIME:
+        return model._encode(frames)
+
+    # Two frames in three repeat the last, so a CPU saves time by encoding only the new ones.
+    # But not if you want gradients for the pixels: each repeat has its own.
+    shown = torch.arange(len(frames))  # for each frame given, its place among those encoded
+    if frames.is_cpu and not frames.requires_grad:
+        frames, shown = frames.unique_consecutive(dim=0, return_inverse=True)
+
+    # To save memory, a CPU takes 32 frames at a time, and a GPU 64 clips' worth.
+    parts = frames.split(32 if _device(model).type == "cpu" else 1280)
+    return torch.cat([model._encode(part) for part in parts])[shown]
+
+
+def _decode_whole_frames(model: RSSM, beliefs: Tensor) -> Tensor:
+    """Every pixel, eight frames at a time, which is little enough to stay in a CPU's cache."""
+    every_pixel = torch.arange(PIXELS**2, device=beliefs.device)[None]
+    return torch.cat([model.decode(few, every_pixel) for few in beliefs.split(8)])
+
+
+def _with_only_frames(function: Callable, frames: Any) -> Callable:
+    """The function, told which frames are wanted if it has an argument for that."""
+    if "only_frames" in signature(function, follow_wrapped=False).parameters:
+        return partial(function, only_frames=frames)
+    return function
+
+
+def _device(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """For a while, torch's random numbers on the CPU follow the seed. Then the caller's go on."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(seed))
+        yield
+
+
+@contextmanager
+def _measuring(model: nn.Module) -> Iterator[None]:
+    """For a while, no gradients, and evaluation mode: a dropout layer that you add stays quiet."""
+    modes = {layer: layer.training for layer in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training
+
+
+def _bfloat16(x: Tensor, enabled: bool) -> torch.autocast:
+    """Multiply matrices in 16 bits ("mixed precision"), which some hardware does much faster.
+
+    It is for training the encoder and decoder only: a KL, or a measurement, needs more digits.
+    """
+    return torch.autocast("cuda" if x.is_cuda else "cpu", torch.bfloat16, enabled=enabled)
+
+
+def _has_bfloat16(device: str) -> bool:
+    """Is it built into the hardware? Elsewhere it is imitated, which is far slower than float32."""
+    if device.startswith("cuda"):
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+
+
+def _clips_at_once(config: Config, device: torch.device) -> int:
+    """As many as the device handles with ease."""
+    if device.type == "cuda":
+        return 64
+    return 16 if config.networks == "small" else 4
+
+
+@contextmanager
+def cpu_settings(config: Config) -> Iterator[None]:
+    """For a while, give the small network one thread, and round numbers below 1e-38 to zero.
+
+    It gains little from a second thread, and crawls if that one's core is busy. One thread also
+    gives the same digits on any number of cores. And a dead unit's momentum fades to such tiny
+    "denormal" numbers, which can halve a CPU's speed.
+    """
+    threads = torch.get_num_threads()
+    was_flushing = torch.tensor(1e-40, dtype=torch.float32).item() == 0
+    torch.set_num_threads(1 if config.networks == "small" else threads)
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_flush_denormal(was_flushing)
+
+
+# ---- Two alternatives: the residual networks, and Muon -------------------------------------------
+# The residual networks are the paper's (A.2), and only its preset uses them. Where it gives no
+# widths, they are those of Dittadi et al. (2020).
+
+_RESIDUAL_WIDTHS = [64, 128, 128, 256, 256]  # channels at 32, 16, 8, 4 and 2 pixels across
+_RESIDUAL_FEATURES = 512
+
+
+class _Residual(nn.Module):
+    """x + gate * layers(x). The gate starts shut, so that a deep stack starts out shallow."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.LeakyReLU(),
+            nn.Conv2d(width, width, kernel_size=3, padding=1),
+            nn.LeakyReLU(),
+            nn.Conv2d(width, width, kernel_size=3, padding=1),
+        )
+        self.gate = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.gate * self.layers(x)
+
+
+class _Upsample(nn.Module):
+    """Double a picture's size. CUDA is slow at that unless the channels lie last in memory."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last)
+        return F.interpolate(x, scale_factor=2, mode="bilinear")
+
+
+def _residual_encoder() -> nn.Sequential:
+    layers = [nn.Conv2d(3, 64, kernel_size=5, stride=2, padding=2), nn.LeakyReLU()]
+    layers += [_Residual(64), _Residual(64)]
+    for old, new in itertools.pairwise(_RESIDUAL_WIDTHS):
+        if old != new:
+            layers.append(nn.Conv2d(old, new, kernel_size=1))
+        layers += [nn.AvgPool2d(2), _Residual(new), _Residual(new)]
+    layers += [nn.Flatten(), nn.LeakyReLU(), nn.Linear(256 * 2 * 2, _RESIDUAL_FEATURES)]
+    layers += [nn.LeakyReLU(), nn.LayerNorm(_RESIDUAL_FEATURES)]
+    return nn.Sequential(*layers)
+
+
+def _residual_decoder() -> nn.Sequential:
+    layers = [nn.Linear(H_SIZE + S_SIZE, _RESIDUAL_FEATURES), nn.LeakyReLU()]
+    layers += [nn.Linear(_RESIDUAL_FEATURES, 256 * 2 * 2), nn.Unflatten(1, (256, 2, 2))]
+    for old, new in itertools.pairwise([*reversed(_RESIDUAL_WIDTHS), 64]):
+        layers += [_Residual(old), _Residual(old)]
+        if old != new:
+            layers.append(nn.ConvTranspose2d(old, new, kernel_size=1))
+        layers.append(_Upsample())
+    layers += [nn.LeakyReLU(), nn.ConvTranspose2d(64, 3, kernel_size=5, padding=2)]
+    return nn.Sequential(*layers)
+
+
+MOMENTUM = 0.95  # under Muon, a step follows the mean gradient of the last 20 or so batches
+
+
+class Muon(torch.optim.Optimizer):
+    """Muon (Jordan et al., 2024) evens out the singular values of a weight matrix's step.
+
+    So faint directions, such as the tilt of a small block, are not left until last. That makes it
+    quick, but it could also hide stages: a simplified Muon does, in linear networks (Dragutinović,
+    Zhang and Ranganath, 2026, arXiv 2603.00742). Hence the presets `adam` and `sgd`.
+
+    A weight that is no matrix, or whose group says "muon": False, takes Adam's step.
+    """
+
+    def __init__(self, params: Any, lr: float = Config.lr, mixed: bool = False) -> None:
+        super().__init__(params, {"lr": lr, "mixed": mixed, "muon": True})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is not None:  # a frozen weight has none
+                    weight.sub_(self._direction(weight, weight.grad, group), alpha=group["lr"])
+
+    def _direction(self, weight: Tensor, gradient: Tensor, group: Results) -> Tensor:
+        state = self.state[weight]  # under Adam's names, which run folders of every format use
+        if not state:
+            state["step"] = 0
+            state["exp_avg"] = torch.zeros_like(weight)
+            state["exp_avg_sq"] = torch.zeros_like(weight)
+        state["step"] += 1
+        momentum = state["exp_avg"].lerp_(gradient, 1 - MOMENTUM)
+
+        if group["muon"] and weight.ndim > 1:
+            look_ahead = momentum.lerp(gradient, 1 - MOMENTUM)  # leans to the newest (Nesterov)
+            return _evened_out(look_ahead, group["mixed"])
+
+        mean_square = state["exp_avg_sq"].lerp_(gradient**2, 1 - MOMENTUM)
+        filled = 1 - MOMENTUM ** int(state["step"])  # both means began at 0, which this undoes
+        return momentum / filled / ((mean_square / filled).sqrt() + 1e-8)
+
+
+def _muon_groups(model: RSSM) -> list[Results]:
+    """Muon is for the hidden matrices, and not for the one that makes the output."""
+    output_weights = list(model.decoder.parameters())[-2]  # the last two are weights and bias
+    others, hidden_matrices = [], []
+    for weight in model.parameters():
+        if weight.ndim > 1 and weight is not output_weights:
+            hidden_matrices.append(weight)
+        else:
+            others.append(weight)
+    return [{"params": others, "muon": False}, {"params": hidden_matrices}]
+
+
+def _evened_out(momentum: Tensor, mixed: bool) -> Tensor:
+    """A step with the momentum's directions, but about equally long in each."""
+    x = momentum.flatten(1) / (momentum.norm() + 1e-7)  # no singular value is now above 1
+    tall = x.shape[0] > x.shape[1]
+    if tall:
+        x = x.T  # keeps x @ x.T small
+
+    # Newton-Schulz iteration: each pass turns every singular value v into a v + b v^3 + c v^5,
+    # which takes it to about 1. addmm(p, q, r, beta, alpha) is beta * p + alpha * q @ r.
+    a, b, c = 3.44, -4.78, 2.03
+    with _bfloat16(x, mixed):
+        for _ in range(5):
+            square = x @ x.T
+            higher_terms = torch.addmm(square, square, square, beta=b, alpha=c)
+            x = torch.addmm(x, higher_terms, x, beta=a)
+
+    x = x.float() * (0.2 * x.shape[1] ** 0.5)  # about as long as Adam's step, so one lr serves both
+    if tall:
+        x = x.T
+    return x.reshape_as(momentum)
+
+
+# Part II: is it true? #############################################################################
+# The paper's slopes may be in order for other reasons than physics. So we add an observer that
+# knows none, and a second test, in which the network says what will happen. More words:
+#
+#     predictor   any function from the first frames of videos to the whole videos
+#     problem     a kind of scene about which we ask a predictor: will the block fall?
+#     theory      a pattern of answers to the problems; those that babies hold are the stages
+#
+# Each of contact, type, overlap and shape now names three things. "Shape" is the rule that weight
+# matters, the problem that only this rule gets right, and the theory of a baby who has just got it.
+
+import json
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+
+def experiment(
+    config: Config = PRESETS["quick"], device: str | None = None, clips: Clips | None = None
+) -> Results:
+    """The whole study, in memory: print(summarise(experiment())) takes a few minutes.
+
+    To bring your own model or optimiser, copy this function after `from dev_sgd import *`, and edit
+    it. To bring your own world, pass its clips. The command line gives the same numbers.
+    """
+    # A world to learn from (sections 1 to 3), the paper's test (4), and ours (10).
+    if clips is None:
+        clips = film(training_scenes(config))
+    stimuli = make_stimuli(config.probes)
+    questions = make_questions()
+
+    surprise, predictions = [], []
+    with cpu_settings(config):  # for speed, and the same digits on any number of cores
+        for seed in config.seeds:
+            model = make_model(config, seed, device)  # section 5
+            optimizer = make_optimizer(model, config)
+            learn_to_see(model, clips, config, seed)  # only if the config has stills (11)
+
+            # Test the newborn, and then test again after each epoch of watching blocks (6).
+            scores, answers = [], []
+            for epoch in range(config.epochs + 1):
+                if epoch > 0:
+                    loss = train_epoch(model, optimizer, clips, config, seed, epoch)
+                    print(f"seed {seed}  epoch {epoch}/{config.epochs}  loss {loss:.0f}")
+                scores.append(evaluate(model.surprise, stimuli))
+                answers.append(ask(model.predict, questions))
+
+            surprise.append(scores)
+            predictions.append(answers)
+
+        # What would an observer with no physics have scored (9)?
+        familiar = evaluate(familiarity(clips), stimuli)
+
+    # Fit the paper's lines (7), and look for the stages (12).
+    return analyse(surprise, predictions, familiar, config)
+
+
+# ==== 9. Familiarity ==============================================================================
 # A surprise need not come from physics. A block that hangs in mid-air is a rare picture, and the
 # control is a common one, so mere memory of pictures may pass both tests.
 
@@ -1335,7 +1756,7 @@ def familiarity(clips: Clips) -> Observer:
         """The squared distance from each frame to its 25th nearest in memory."""
         surprise = []
         for few in _checked_video(videos).detach().cpu().split(16):
-            # Repeats are skipped, as in `RSSM.encode`.
+            # Repeats are skipped, as in `_encode_quickly`.
             new, shown = few.flatten(0, 1).unique_consecutive(dim=0, return_inverse=True)
             distances = torch.cdist(sketch(new), memory)
             nearest = distances.topk(neighbours, largest=False).values
@@ -1345,7 +1766,7 @@ def familiarity(clips: Clips) -> Observer:
     return observer
 
 
-# ==== 9. Predictions (Siegler's rule assessment, 1976) ============================================
+# ==== 10. Predictions (Siegler's rule assessment, 1976) ===========================================
 # Surprise cannot settle the order: it mixes what is impossible with what is rare, and with what
 # moves. But a stage of development shows in its mistakes. So we pose problems on which the babies'
 # theories disagree, let the network imagine how each ends, and see whose answers come back.
@@ -1368,16 +1789,21 @@ PROBLEMS: dict[str, Ranges] = {
     "shape": _TALL_L | {"supported": 0.6, "facing": 1},
     "resting": ON_TOP,
     # Under half of this L's base is supported, yet it stays, because its column is at the inner
-    # end. A baby who goes by overlap expects a fall: a mistake that a younger one does not make
-    # (Wang, Zhang and Baillargeon, 2016, Cognition 157).
+    # end. Whoever goes by overlap expects a fall. Babies do make a mistake of this kind: a wide box
+    # that rests on a narrow platform surprised them at 7.5 months, and no longer at 8.5 (Wang,
+    # Zhang and Baillargeon, 2016, Cognition 157).
     "balanced": _TALL_L | {"supported": 0.4, "facing": -1},
+    # A shortcut solves all six above: a block falls if its middle is not over the lower block. It
+    # knows nothing of support, and so leaves this one hanging, which no baby with a rule does.
+    "hovering": _HOVERING,
 }
 THEORIES = {  # the problems in which each expects a fall; you may add rivals
     "stays": [],
-    "contact": ["contact"],
-    "type": ["contact", "type"],
-    "overlap": ["contact", "type", "overlap", "balanced"],
-    "shape": ["contact", "type", "overlap", "shape"],
+    "contact": ["contact", "hovering"],
+    "type": ["contact", "hovering", "type"],
+    "overlap": ["contact", "hovering", "type", "overlap", "balanced"],
+    "shape": ["contact", "hovering", "type", "overlap", "shape"],
+    "middle": ["contact", "type", "overlap", "shape"],  # the shortcut: a rival, and no stage
 }
 STAGES = ["stays", "contact", "type", "overlap", "shape"]  # a baby's theories, youngest first
 TOLERANCE = 0.25  # a theory fits if every problem's share of falls is this close to its 0 or 1
@@ -1400,34 +1826,49 @@ _ENDS = [RELEASE - 1, FRAMES - 1]  # the two frames that are compared: the last 
 def ask(predictor: Callable[[Array], Video], questions: dict[str, Clips] | None = None) -> Results:
     """Test any predictor: a function from held frames, uint8 (n, 4, 64, 64, 3), to whole videos.
 
-    Returns `falls`, the share of predicted falls on each problem, and `truth`, the simulator's;
-    `theory`, the one that the falls fit, or None; `tipping_points`; and `draws_block`, without
-    which the rest means nothing. To ask many times, make the questions once and pass them. Only
-    two frames of each video are read, and a predictor that takes `only_frames` is told which.
+    falls            for each problem, the share of scenes in which it imagines a fall
+    fell             the same scene by scene, in the order of `make_questions`
+    truth            the simulator's shares
+    theory           the one that the falls fit, or None
+    tipping_points   the support that it thinks each kind of block needs
+    draws_block      whether its pictures show the block; if not, the rest means nothing
+    draws_gap        the share of hovering blocks that it draws in mid-air while they are held
+
+    To ask many times, make the questions once and pass them. Only two frames of each video are
+    read, and a predictor with an argument `only_frames` is told which.
     """
     questions = questions or make_questions()
-    shares, drawn_held, drawn_last = {}, [], []
+    _check_problems(questions)
+    seen = {}
     for name, clips in questions.items():
         held = _as_uint8(draw(clips._replace(poses=clips.poses[:, :RELEASE])))
-        fell, at_first, at_last = _read_out(_checked_prediction(predictor, held, _ENDS), clips)
-        shares[name] = _share(fell)
-        drawn_held.append(at_first.mean().item())
-        drawn_last.append(at_last.mean().item())
+        seen[name] = _read_out(_checked_prediction(predictor, held, _ENDS), clips)
 
     # The block must be seen on the whole, and must not simply vanish from any kind of scene.
-    draws_block = bool(np.mean(drawn_held) >= _MIN_DRAWN and min(drawn_last) >= _MIN_DRAWN)
-    tipping_points = {name: _tipping_point(shares[f"{name} slid"]) for name in _TIPPING_BLOCKS}
+    drawn_held = np.mean([each.drawn_held for each in seen.values()])
+    drawn_last = min(each.drawn_last for each in seen.values())
+    draws_block = bool(min(drawn_held, drawn_last) >= _MIN_DRAWN)
+
+    points = {name: _tipping_point(seen[f"{name} slid"].fell) for name in _TIPPING_BLOCKS}
     answer = {
-        "falls": {name: shares[name] for name in PROBLEMS},
-        "truth": {name: _share(_really_falls(questions[name])) for name in PROBLEMS},
-        "tipping_points": tipping_points if draws_block else dict.fromkeys(tipping_points),
+        "falls": {name: _share(seen[name].fell) for name in PROBLEMS},
+        "fell": {name: seen[name].fell.tolist() for name in PROBLEMS},
+        "truth": _truth(questions),
+        "tipping_points": points if draws_block else dict.fromkeys(points),
         "draws_block": draws_block,
     }
+
+    # A block may be left hanging because its gap was never seen, which is no fault of physics. The
+    # gap counts as seen if the block is drawn higher than its twin at rest, by half of the truth.
+    if "hovering" in PROBLEMS:
+        drawn_gap = seen["lowered"].row - seen["hovering"].row
+        true_gap = questions["hovering"].poses[:, 0, 1] - questions["lowered"].poses[:, 0, 1]
+        answer["draws_gap"] = _share(drawn_gap > true_gap / 2)
     return answer | {"theory": _theory(answer, TOLERANCE)}
 
 
 def make_questions() -> dict[str, Clips]:
-    """The clips of each problem, and of each block's slide."""
+    """The clips of each problem, of each block's slide, and of the hovering blocks at rest."""
     scenes = {}
     for name, ranges in PROBLEMS.items():
         scenes[name] = sample_scenes(_SCENES_PER_PROBLEM, [_QUESTIONS, *name.encode()], ranges)
@@ -1438,17 +1879,29 @@ def make_questions() -> dict[str, Clips]:
         slide["supported"] = _LEAST_SUPPORT + steps * (_MOST_SUPPORT - _LEAST_SUPPORT)
         scenes[f"{name} slid"] = slide
 
+    if "hovering" in PROBLEMS:
+        scenes["lowered"] = scenes["hovering"].copy()
+        scenes["lowered"]["lift"] = 0
+
     # The simulator is quickest with all the scenes at once.
     clips = film(np.concatenate(list(scenes.values())))
     places = torch.arange(len(clips.poses)).split([len(part) for part in scenes.values()])
     return {name: clips.pick(place) for name, place in zip(scenes, places)}
 
 
-def _read_out(ends: Tensor, clips: Clips) -> tuple[Tensor, Tensor, Tensor]:
+class _Seen(NamedTuple):
+    """What a predictor's pictures of n scenes show."""
+
+    fell: Tensor  # (n,)
+    row: Tensor  # (n,) where it draws the block while that is held, counted from the top
+    drawn_held: float  # how much of the block is there then, on average
+    drawn_last: float  # and at the end
+
+
+def _read_out(ends: Tensor, clips: Clips) -> _Seen:
     """Find the block in two frames of each predicted video, from the pixels alone.
 
-    Returns whether it fell between them, and how much of it each frame shows: each (n,). Both
-    frames are the predictor's own, so neither blur nor a misplaced block is taken for a fall.
+    Both frames are the predictor's own, so neither blur nor a misplaced block is taken for a fall.
     """
     frames = _as_floats(ends).detach().cpu()  # (n, 2, 3, 64, 64)
     floor, lower, upper = _layers(clips._replace(poses=clips.poses[:, :1]))
@@ -1483,7 +1936,7 @@ def _read_out(ends: Tensor, clips: Clips) -> tuple[Tensor, Tensor, Tensor]:
     contrast = block - block_in(frames.roll(1, dims=0))
     drawn_held = (contrast[:, 0] * place).sum(dim=(1, 2)) / area
     drawn_last = block[:, 1].sum(dim=(1, 2)) / area
-    return fell, drawn_held, drawn_last
+    return _Seen(fell, row[:, 0], drawn_held.mean().item(), drawn_last.mean().item())
 
 
 def _theory(answer: Results, tolerance: float) -> str | None:
@@ -1496,7 +1949,7 @@ def _theory(answer: Results, tolerance: float) -> str | None:
         if answer["draws_block"] and max(errors) <= tolerance:
             fitting.append(theory)
 
-    # Two can fit if one is silent on a new problem. Take the one that says more.
+    # Two can fit if one is silent on a problem, or that was not asked. Take the one that says more.
     return max(fitting, key=lambda theory: len(THEORIES[theory]), default=None)
 
 
@@ -1509,28 +1962,34 @@ def _stages_speak_of(problem: str) -> bool:
     return problem == "resting" or any(problem in THEORIES[stage] for stage in STAGES)
 
 
-def _tipping_point(share_of_falls: float) -> float:
+def _truth(questions: dict[str, Clips]) -> dict[str, float]:
+    """The share of each problem's blocks that really fall."""
+    return {name: _share(_really_falls(questions[name])) for name in PROBLEMS}
+
+
+def _tipping_point(fell: Tensor) -> float:
     """If the first third of a slide's scenes fall, the tipping point is a third of the way in."""
-    return _LEAST_SUPPORT + share_of_falls * (_MOST_SUPPORT - _LEAST_SUPPORT)
-
-
-def _drop(clips: Clips) -> Tensor:
-    """How many pixels lower the simulator's block ends than it began: (n,)."""
-    return clips.poses[:, 0, 1] - clips.poses[:, -1, 1]
-
-
-def _really_falls(clips: Clips) -> Tensor:
-    return _drop(clips) > 2
+    return _LEAST_SUPPORT + _share(fell) * (_MOST_SUPPORT - _LEAST_SUPPORT)
 
 
 def _share(yes: Tensor) -> float:
     return yes.sum().item() / len(yes)
 
 
-# ==== 10. Learning to see =========================================================================
+# ==== 11. Learning to see =========================================================================
 # A newborn network learns to draw the block and to drop it at the same time, so a stage could hide
 # in its fog. `--preset sgd` therefore first learns from stills. It then sees sharply, expects
-# everything to stay, and has only physics left to learn.
+# everything to stay, and has only physics left to learn, which it does by plain descent.
+
+PRESETS["sgd"] = Config(
+    epochs=288,
+    train_size=256,
+    val_size=64,
+    probes=32,
+    optimizer="sgd",
+    lr=1e-4,
+    stills=80,
+)
 
 
 def learn_to_see(model: RSSM, clips: Clips, config: Config, seed: int = 0) -> None:
@@ -1547,10 +2006,11 @@ def learn_to_see(model: RSSM, clips: Clips, config: Config, seed: int = 0) -> No
     lessons = replace(config, epochs=epochs, optimizer="muon", schedule="ramp", lr=Config.lr)
     optimizer = make_optimizer(model, lessons)
     for epoch in range(1, config.stills + 1):
-        train_epoch(model, optimizer, stills, lessons, seed, epoch)
+        loss = train_epoch(model, optimizer, stills, lessons, seed, epoch)
+        print(f"seed {seed}  stills {epoch}/{config.stills}  loss {loss:.0f}\n", end="")
 
 
-# ==== 11. Verdicts ================================================================================
+# ==== 12. Verdicts ================================================================================
 # The paper reads a steeper slope as an earlier rule. But a slope is not an onset: a rule that comes
 # late and costs many nats is steeper than one that comes first and costs few. Nor are epochs
 # independent samples, so the p-values flatter. We report that regression as it is, and beside it
@@ -1709,35 +2169,43 @@ def _analyse_predictions(answers: Sequence[Sequence[Results]], seeds: int, epoch
     if [len(seed) for seed in answers] != [epochs] * seeds:
         raise UserError(f"need predictions by [seed][epoch], {seeds} by {epochs} like the surprise")
 
+    def table(read: Callable) -> list[list[Any]]:
+        return [[read(answer) for answer in seed] for seed in answers]
+
     def curves(key: str, name: str) -> list[list[Any]]:
-        return [[answer[key][name] for answer in seed] for seed in answers]
+        return table(lambda answer: answer[key][name])
 
-    def theories(tolerance: float) -> list[list[str | None]]:
-        return [[_theory(answer, tolerance) for answer in seed] for seed in answers]
-
+    # Answers may come without the hovering block, and are then judged on the other problems.
+    first = answers[0][0]
+    _check_problems([*first["falls"], "hovering"])
     questions = make_questions()
-    truth = {name: _share(_really_falls(clips)) for name, clips in questions.items()}
+    truth = {name: share for name, share in _truth(questions).items() if name in first["falls"]}
 
     def wrong(answer: Results) -> list[str]:
-        errors = {name: abs(answer["falls"][name] - truth[name]) for name in PROBLEMS}
+        errors = {name: abs(answer["falls"][name] - truth[name]) for name in truth}
         return [name for name in errors if errors[name] > TOLERANCE or not answer["draws_block"]]
 
-    draws_block = [[answer["draws_block"] for answer in seed] for seed in answers]
-    return {
-        "falls": {name: curves("falls", name) for name in PROBLEMS},
-        "truth": {name: truth[name] for name in PROBLEMS},
-        "apart": [name for name in PROBLEMS if not _stages_speak_of(name)],
+    theories = {t: table(partial(_theory, tolerance=t)) for t in (TOLERANCE, *_OTHER_TOLERANCES)}
+    draws_block = table(lambda answer: answer["draws_block"])
+    predictions = {
+        "falls": {name: curves("falls", name) for name in truth},
+        "truth": truth,
+        "apart": [name for name in truth if not _stages_speak_of(name)],
         "wrong_at_end": [wrong(seed[-1]) for seed in answers],
         "draws_block": draws_block,
-        "theory": theories(TOLERANCE),
-        "could_show": list(map(_could_show, theories(TOLERANCE), draws_block)),
+        "theory": theories[TOLERANCE],
+        "could_show": list(map(_could_show, theories[TOLERANCE], draws_block)),
         "tipping_points": {name: curves("tipping_points", name) for name in _TIPPING_BLOCKS},
         "true_tipping_points": {
-            name: _tipping_point(truth[f"{name} slid"]) for name in _TIPPING_BLOCKS
+            name: _tipping_point(_really_falls(questions[f"{name} slid"]))
+            for name in _TIPPING_BLOCKS
         },
-        "verdict": _stages(theories(TOLERANCE)),
-        "verdict_by_tolerance": {t: _stages(theories(t)) for t in _OTHER_TOLERANCES},
+        "verdict": _stages(theories[TOLERANCE]),
+        "verdict_by_tolerance": {t: _stages(theories[t]) for t in _OTHER_TOLERANCES},
     }
+    if "draws_gap" in first:
+        predictions["draws_gap"] = table(lambda answer: answer["draws_gap"])
+    return predictions
 
 
 def _could_show(theories: list[str | None], draws_block: list[bool]) -> int:
@@ -1753,7 +2221,8 @@ def _could_show(theories: list[str | None], draws_block: list[bool]) -> int:
 def _stages(theories: list[list[str | None]]) -> Results:
     """Which theories did each seed hold, and did they arrive as a baby's do?
 
-    This is generous to the paper: one snapshot counts as a stage, and a relapse is forgiven.
+    This is generous to the paper: one snapshot counts as a stage, and a relapse is forgiven. To
+    claim a stage, look at its longest unbroken stretch.
     """
     four_stages = STAGES[1:]  # after "stays"
     first_held = []
@@ -1765,12 +2234,20 @@ def _stages(theories: list[list[str | None]]) -> Results:
     return {
         "first_held": first_held,
         "snapshots": {name: [seed.count(name) for seed in theories] for name in THEORIES},
+        "longest_stretch": {name: [_stretch(name, seed) for seed in theories] for name in THEORIES},
         "seeds_in_childrens_order": sum(in_order),
     }
 
 
-def summarise(results: Results) -> str:
-    """What `analyse` found, as a small table and a few sentences."""
+def _stretch(theory: str, held: list[str | None]) -> int:
+    """The most snapshots in a row that hold the theory."""
+    runs = [len(list(run)) for each, run in itertools.groupby(held) if each == theory]
+    return max(runs, default=0)
+
+
+def summarise(results: Results | str | Path) -> str:
+    """What `analyse` found, or a results.json holds, as a small table and a few sentences."""
+    results = _checked_results(results)
     rules, verdict = results["rules"], results["verdict"]
     seeds = len(verdict["learned"])
 
@@ -1788,22 +2265,31 @@ def summarise(results: Results) -> str:
             f"{accuracy:9.2f} {control:8.2f}  {onsets}"
         )
     if seeds > 1:
-        lines.append(f"(Means of {seeds} seeds, and +/- is the 95% interval over seeds.")
+        spread = f"Means of {seeds} seeds, and +/- is the 95% interval over seeds."
     else:
-        lines.append("(This is one seed: +/- is its line's standard error, and seeds differ more.")
-    lines.append("Slopes are per epoch, and the paper's epochs were longer. An onset is the epoch")
-    lines.append("from which a seed passes both the paper's test and the control.)")
+        spread = "This is one seed: +/- is its line's standard error, and seeds differ more."
+    marks = results.get("thresholds", {"pass": PASS, "streak": STREAK})  # format 1 has none
+    sentences = [
+        f"{spread} Extra surprise at the impossible video is in nats a video, and a slope is its "
+        "growth, in nats a video per epoch; the paper's epochs were longer. Accuracy and control "
+        "are the shares of probes, at the last epoch, in which that video surprises more than the "
+        "fall, and more than a block that rightly stays. A rule is learned if both end at "
+        f"{marks['pass']} or more. Its onset is the first of {marks['streak']} such epochs in a "
+        "row, so a rule learned in the last epochs has the onset 'never'."
+    ]
 
     learned = sum(verdict["learned"])
     if learned:
-        slope = verdict["slope"]
-        sentences = [
+        sentences.append(
             f"{learned} of {seeds} seeds learned every rule. By the paper's measure, steeper is "
-            f"earlier: {slope['order']}. That is the children's order in "
-            f"{slope['seeds_in_childrens_order']} of those {learned}."
-        ]
+            f"earlier: {verdict['slope']['order']}. That is the children's order in "
+            f"{verdict['slope']['seeds_in_childrens_order']} of those {learned}. The onsets are in "
+            f"it in {verdict['onset']['seeds_in_childrens_order']}."
+        )
     else:
-        sentences = ["The paper's measure gives no order: no seed ended with every rule learned."]
+        sentences.append(
+            "The paper's measure gives no order: no seed ended with every rule learned."
+        )
 
     if "familiarity" in results:
         times = np.array([-results["familiarity"][name]["delta_kl"] for name in rules])
@@ -1815,33 +2301,54 @@ def summarise(results: Results) -> str:
         )
 
     if "predictions" in results:
-        sentences.append(_summarise_predictions(results["predictions"], seeds))
+        sentences += _summarise_predictions(results["predictions"], seeds)
     return "\n\n".join(["\n".join(lines), *(textwrap.fill(text, 80) for text in sentences)])
 
 
-def _summarise_predictions(predictions: Results, seeds: int) -> str:
-    stages = predictions["verdict"]
-    paths = Counter(" then ".join(path) or "no theory" for path in stages["first_held"])
-    held = "; ".join(f"{path} ({count} of {seeds})" for path, count in paths.most_common())
-    text = (
-        f"Asked what happens next, {stages['seeds_in_childrens_order']} of {seeds} seeds went "
-        f"through a baby's four stages in order. The theories held were: {held}."
-    )
-    if "truth" not in predictions:  # results of format 2 end here
-        return text
+def _summarise_predictions(predictions: Results, seeds: int) -> list[str]:
+    def tally(descriptions: list[str]) -> str:
+        counts = Counter(descriptions).most_common()
+        return "; ".join(f"{text} ({count} of {seeds})" for text, count in counts)
 
-    text += (
-        f" A middle stage could have shown in {sum(predictions['could_show'])} snapshots. At the "
-        f"end, {predictions['wrong_at_end'].count([])} of {seeds} seeds get all "
-        f"{len(predictions['truth'])} problems right."
+    def at_end(curves: Any) -> str:
+        return f"{np.mean(curves, axis=0)[-1]:.0%}"
+
+    stages = predictions["verdict"]
+    paths = [" then ".join(path) or "no theory" for path in stages["first_held"]]
+    history = (
+        f"Asked what happens next, {stages['seeds_in_childrens_order']} of {seeds} seeds went "
+        f"through a baby's four stages in order. The theories held were: {tally(paths)}."
     )
-    for name in predictions["apart"]:
-        expected = np.mean(predictions["falls"][name], axis=0)[-1]
-        text += (
-            f" No baby's theory speaks of {name!r}: {expected:.0%} of those blocks are expected to "
-            f"fall, and {predictions['truth'][name]:.0%} do."
+    for name, stretches in stages.get("longest_stretch", {}).items():
+        if max(stretches):
+            history += f" The most epochs in a row of {name}: {max(stretches)}."
+    if "truth" not in predictions:  # results of format 2 end here
+        return [history]
+
+    endings = []
+    for theories, wrong in zip(predictions["theory"], predictions["wrong_at_end"]):
+        theory = theories[-1] or "between theories"
+        endings.append(f"{theory}, wrong about {', '.join(wrong) or 'nothing'}")
+    end = (
+        f"At the end, {predictions['wrong_at_end'].count([])} of {seeds} seeds get all "
+        f"{len(predictions['truth'])} problems right. They end at: {tally(endings)}."
+    )
+    if "draws_gap" in predictions:
+        end += (
+            f" They expect {at_end(predictions['falls']['hovering'])} of the hovering blocks to "
+            f"fall, and draw the gap under {at_end(predictions['draws_gap'])}."
         )
-    return text
+    if any("middle" in path for path in stages["first_held"]):
+        end += (
+            " Middle is a shortcut, and no baby's stage: a block falls only if its middle is not "
+            "over the lower block, so a hovering one hangs."
+        )
+    for name in predictions["apart"]:
+        end += (
+            f" No baby's theory speaks of {name!r}: {at_end(predictions['falls'][name])} of those "
+            f"blocks are expected to fall, and {predictions['truth'][name]:.0%} do."
+        )
+    return [history, end]
 
 
 def _plain(data: Any) -> Any:
@@ -1850,114 +2357,48 @@ def _plain(data: Any) -> Any:
     return json.loads(text, parse_constant=lambda _: None)
 
 
-# Appendix: you may skip it ########################################################################
-
-# ==== 12. Checks ==================================================================================
-# On what users hand us, and on the machine. A check raises an error that names the cause, and
-# `_checked_x` also returns its x, ready for use.
+# ==== 13. Checks: you may skip this ===============================================================
 
 
-def _checked_range(name: str, limits: Any) -> tuple[float, float]:
-    if name not in RANGES:
-        raise UserError(f"scenes have no {name!r}; they have {list(RANGES)}")
-    try:
-        lowest, highest = np.broadcast_to(np.array(limits, dtype=float), 2)
-    except (TypeError, ValueError):
-        lowest = highest = math.nan
-    if not -math.inf < lowest <= highest < math.inf:
-        raise UserError(f"{name!r} must be a number or (lowest, highest), not {limits!r}")
-
-    sizes = ("lower_width", "lower_height", "square", "base", "foot", "column", "height", "zoom")
-    if name in sizes and (lowest < 0 or highest == 0):
-        raise UserError(f"{name!r} is a size, and must be above 0, not {limits!r}")
-    return lowest, highest
+def _check_problems(asked: Any) -> None:
+    """A problem that is misspelt, deleted or not asked would change the verdicts in silence."""
+    for theory in (*STAGES, *THEORIES):
+        if theory not in THEORIES:
+            raise UserError(f"STAGES has {theory!r}, which is not in THEORIES")
+        for name in (*THEORIES[theory], "resting"):
+            if name not in PROBLEMS:
+                raise UserError(f"THEORIES[{theory!r}] needs {name!r}, which is not in PROBLEMS")
+    for name in PROBLEMS:
+        if name not in asked:
+            raise UserError(f"{name!r} was not asked: make the questions after adding a problem")
 
 
-def _checked_video(video: Any, any_leading_axes: bool = False) -> Tensor:
-    """The video as a tensor, in the form that it came in, or an error if it is in neither."""
-    wanted = "video must be uint8 (n, T, 64, 64, 3), or floats from 0 to 1 (n, T, 3, 64, 64)"
-    if isinstance(video, np.ndarray) and video.dtype.kind in "buif":
-        video = torch.from_numpy(np.require(video, requirements=["C", "WRITEABLE"]))
-    if not isinstance(video, Tensor):
-        raise UserError(f"{wanted}; got {type(video).__name__}")
-
-    is_uint8 = video.dtype == torch.uint8 and video.shape[-3:] == (PIXELS, PIXELS, 3)
-    is_floats = video.is_floating_point() and video.shape[-3:] == (3, PIXELS, PIXELS)
-    enough_axes = video.ndim == 5 or (any_leading_axes and video.ndim > 3)
-    if not (is_uint8 or is_floats) or not enough_axes or video.numel() == 0:
-        raise UserError(f"{wanted}; got {video.dtype} {tuple(video.shape)}")
-    if is_uint8:
-        return video
-
-    # Noise may overshoot a little. Another scale goes further, or (like -0.5 to 0.5) reaches well
-    # below black and is nowhere bright.
-    lowest, highest = torch.stack(video.detach().aminmax()).tolist()
-    if not -0.5 <= lowest <= highest <= 1.5 or (lowest < -0.1 and highest < 0.6):
-        raise UserError(f"{wanted}; got floats from {lowest:g} to {highest:g}")
-    return video.float()
-
-
-def _checked_stimulus(stimuli: Stimuli, key: str) -> Array:
-    if key not in stimuli:
-        raise UserError(f"the stimuli lack {key}: make them after adding a rule")
-    return _as_uint8(stimuli[key])
-
-
-def _checked_surprise(observer: Observer, videos: Array) -> Array:
-    """An observer's surprise (n, T). It gets a copy of the videos, which it may spoil."""
-    answer = observer(videos.copy())
-    if isinstance(answer, Tensor):
-        answer = answer.detach().cpu().double()  # in this order: some GPUs have no float64
-    surprise = np.asarray(answer, dtype=float)
-
-    wanted = f"an observer must return finite numbers in shape {videos.shape[:2]}"
-    if surprise.shape != videos.shape[:2]:
-        raise UserError(f"{wanted}; got shape {surprise.shape}")
-    if not np.isfinite(surprise).all():
-        raise UserError(f"{wanted}; got NaN or infinity")
-    return surprise
+def _checked_results(results: Any) -> Results:
+    """Results as they are, or from the path of a results.json."""
+    given = results
+    if isinstance(given, str | Path):
+        try:
+            results = json.loads(Path(given).expanduser().read_bytes())
+        except (OSError, ValueError) as error:
+            raise UserError(f"cannot read {given} as a results.json: {error}") from None
+    if not isinstance(results, dict) or "rules" not in results:
+        raise UserError(f"need results, or the path of a results.json; got {given!r:.80}")
+    return results
 
 
 def _checked_prediction(predictor: Callable, truth: Array, frames: Any = range(FRAMES)) -> Tensor:
     """These frames of what a predictor makes of a copy of the held ones."""
     held = truth[:, :RELEASE].copy()
-    lengths = [FRAMES]
-    try:
-        answer = predictor(held, only_frames=frames)
-        lengths.append(len(frames))
-    except TypeError:  # it knows no such saving
-        answer = predictor(held)
+    told = _with_only_frames(predictor, frames)
+    lengths = [FRAMES] if told is predictor else [FRAMES, len(frames)]
 
-    videos = _checked_video(answer)
+    videos = _checked_video(told(held))
     if len(videos) != len(held) or videos.shape[1] not in lengths:
         raise UserError(
             f"a predictor must return {len(held)} videos of {FRAMES} frames; "
             f"got {len(videos)} of {videos.shape[1]}"
         )
     return videos[:, frames] if videos.shape[1] == FRAMES else videos
-
-
-def _check_rule(name: str, expected: Clips, control: Clips) -> None:
-    """Refuse a rule whose videos do not show what they claim to: the observer would be blamed."""
-    months = RULES[name].months
-    if not isinstance(months, numbers.Real) or not math.isfinite(months):
-        raise UserError(f"rule {name!r}: its age must be a number of months, not {months!r}")
-    if re.search(r"[/\\]", name):
-        raise UserError(f"rule {name!r}: its name goes into file names, and can have no slash")
-
-    wobble = (control.poses - control.poses[:, :1]).abs().amax(dim=(1, 2))
-    faults = {}
-    for kind, clips in (("test", expected), ("control", control)):
-        floor, lower, block = _layers(clips._replace(poses=clips.poses[:, :1]))
-        buried = (block + floor.maximum(lower) - 1).clamp(min=0).flatten(1).sum(dim=1)
-        faults[f"starts inside something in its {kind} scenes"] = buried > 2  # pixels
-        faults[f"starts out of sight in its {kind} scenes"] = block.flatten(1).sum(dim=1) < 2
-    faults["does not fall in its test scenes"] = ~_really_falls(expected)
-    faults["does not stay in its control scenes"] = wobble > 0.1  # pixels or radians
-
-    for fault, found in faults.items():
-        if found.any():
-            raise UserError(f"rule {name!r}: the block {fault} ({found.sum()} of {len(found)})")
 
 
 def _checked_table(surprise: Any) -> Array:
@@ -1987,214 +2428,29 @@ def _checked_table(surprise: Any) -> Array:
     return table
 
 
-def _checked_comparison(labelled: Results) -> dict[str, Results]:
-    runs = {}
-    for label, results in labelled.items():
-        if isinstance(results, str | Path):
-            results = json.loads(Path(results).expanduser().read_bytes())
-        if not isinstance(results, dict) or "rules" not in results:
-            raise UserError(f"{label!r} must be results, or the path of a results.json")
-        runs[label] = results
-    return runs
+# Appendix: you may skip it ########################################################################
 
+import argparse
+import base64
+import csv
+import io
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+import zipfile
+from collections import defaultdict
+from concurrent import futures
+from contextlib import ExitStack, suppress
+from dataclasses import fields
+from datetime import timedelta
+from tempfile import TemporaryDirectory, mkdtemp
 
-def _check_optimizer(optimizer: torch.optim.Optimizer, states: dict, path: Path) -> None:
-    """torch loads the state of other weights without a word, and may then crash."""
-    shapes = [weight.shape for group in optimizer.param_groups for weight in group["params"]]
-    for i, state in states.items():
-        saved = {value.shape for name, value in state.items() if name != "step"}
-        if i >= len(shapes) or saved - {shapes[i]}:
-            raise UserError(f"the optimiser's weights were edited after {path}: use a new --out")
-
-
-def _checked_device(name: str | None) -> str:
-    """Choose the device, and see that it works."""
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        torch.ones(1, device=name).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = _first_line(error)
-        raise UserError(f"--device {name} does not work here ({cause}); try --device cpu") from None
-    return str(name)
-
-
-def _check_compiler(device: str) -> None:
-    _say("trying the compiler ...")
-    try:
-        torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
-    except RuntimeError as error:
-        raise UserError(f"--compile does not work here ({_first_line(error)})") from None
-
-
-def _first_line(error: BaseException) -> str:
-    """A first line that ends in a colon only announces the cause, so it runs on."""
-    return str(error).strip().replace(":\n", ": ").partition("\n")[0]
-
-
-def _has_bfloat16(device: str) -> bool:
-    """Is it built into the hardware? Elsewhere it is imitated, which is far slower than float32."""
-    if device.startswith("cuda"):
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    return device == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
-
-
-def _clips_at_once(config: Config, device: torch.device) -> int:
-    """As many as the device handles with ease."""
-    if device.type == "cuda":
-        return 64
-    return 16 if config.networks == "small" else 4
-
-
-@contextmanager
-def cpu_settings(config: Config) -> Iterator[None]:
-    """For a while, give the small network one thread, and round numbers below 1e-38 to zero.
-
-    It gains little from a second thread, and crawls if that one's core is busy. One thread also
-    gives the same digits on any number of cores. And a dead unit's momentum fades to such tiny
-    "denormal" numbers, which can halve a CPU's speed.
-    """
-    threads = torch.get_num_threads()
-    was_flushing = torch.tensor(1e-40, dtype=torch.float32).item() == 0
-    torch.set_num_threads(1 if config.networks == "small" else threads)
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-        torch.set_flush_denormal(was_flushing)
-
-
-# ==== 13. Two alternatives: the residual networks, and Muon =======================================
-# The paper's encoder and decoder (A.2), which only `--preset paper` uses. Where the paper gives no
-# widths, they are those of Dittadi et al. (2020).
-
-_RESIDUAL_WIDTHS = [64, 128, 128, 256, 256]  # channels at 32, 16, 8, 4 and 2 pixels across
-_RESIDUAL_FEATURES = 512
-
-
-class _Residual(nn.Module):
-    """x + gate * layers(x). The gate starts shut, so that a deep stack starts out shallow."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.layers = nn.Sequential(
-            nn.LeakyReLU(),
-            nn.Conv2d(width, width, kernel_size=3, padding=1),
-            nn.LeakyReLU(),
-            nn.Conv2d(width, width, kernel_size=3, padding=1),
-        )
-        self.gate = nn.Parameter(torch.zeros(()))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.gate * self.layers(x)
-
-
-class _Upsample(nn.Module):
-    """Double a picture's size. CUDA is slow at that unless the channels lie last in memory."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last)
-        return F.interpolate(x, scale_factor=2, mode="bilinear")
-
-
-def _residual_encoder() -> nn.Sequential:
-    layers = [nn.Conv2d(3, 64, kernel_size=5, stride=2, padding=2), nn.LeakyReLU()]
-    layers += [_Residual(64), _Residual(64)]
-    for old, new in itertools.pairwise(_RESIDUAL_WIDTHS):
-        if old != new:
-            layers.append(nn.Conv2d(old, new, kernel_size=1))
-        layers += [nn.AvgPool2d(2), _Residual(new), _Residual(new)]
-    layers += [nn.Flatten(), nn.LeakyReLU(), nn.Linear(256 * 2 * 2, _RESIDUAL_FEATURES)]
-    layers += [nn.LeakyReLU(), nn.LayerNorm(_RESIDUAL_FEATURES)]
-    return nn.Sequential(*layers)
-
-
-def _residual_decoder() -> nn.Sequential:
-    layers = [nn.Linear(H_SIZE + S_SIZE, _RESIDUAL_FEATURES), nn.LeakyReLU()]
-    layers += [nn.Linear(_RESIDUAL_FEATURES, 256 * 2 * 2), nn.Unflatten(1, (256, 2, 2))]
-    for old, new in itertools.pairwise([*reversed(_RESIDUAL_WIDTHS), 64]):
-        layers += [_Residual(old), _Residual(old)]
-        if old != new:
-            layers.append(nn.ConvTranspose2d(old, new, kernel_size=1))
-        layers.append(_Upsample())
-    layers += [nn.LeakyReLU(), nn.ConvTranspose2d(64, 3, kernel_size=5, padding=2)]
-    return nn.Sequential(*layers)
-
-
-MOMENTUM = 0.95  # under Muon, a step follows the mean gradient of the last 20 or so batches
-
-
-class Muon(torch.optim.Optimizer):
-    """Muon (Jordan et al., 2024) evens out the singular values of a weight matrix's step.
-
-    So faint directions, such as the tilt of a small block, are not left until last. That makes it
-    quick, but it could also hide stages: a simplified Muon does, in linear networks (Dragutinović,
-    Zhang and Ranganath, 2026, arXiv 2603.00742). Hence the presets `adam` and `sgd`.
-
-    A weight that is no matrix, or whose group says "muon": False, takes Adam's step.
-    """
-
-    def __init__(self, params: Any, lr: float = Config.lr, mixed: bool = False) -> None:
-        super().__init__(params, {"lr": lr, "mixed": mixed, "muon": True})
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:  # a frozen weight has none
-                    weight.sub_(self._direction(weight, weight.grad, group), alpha=group["lr"])
-
-    def _direction(self, weight: Tensor, gradient: Tensor, group: Results) -> Tensor:
-        state = self.state[weight]  # under Adam's names, which run folders of every format use
-        if not state:
-            state["step"] = 0
-            state["exp_avg"] = torch.zeros_like(weight)
-            state["exp_avg_sq"] = torch.zeros_like(weight)
-        state["step"] += 1
-        momentum = state["exp_avg"].lerp_(gradient, 1 - MOMENTUM)
-
-        if group["muon"] and weight.ndim > 1:
-            look_ahead = momentum.lerp(gradient, 1 - MOMENTUM)  # leans to the newest (Nesterov)
-            return _evened_out(look_ahead, group["mixed"])
-
-        mean_square = state["exp_avg_sq"].lerp_(gradient**2, 1 - MOMENTUM)
-        filled = 1 - MOMENTUM ** int(state["step"])  # both means began at 0, which this undoes
-        return momentum / filled / ((mean_square / filled).sqrt() + 1e-8)
-
-
-def _muon_groups(model: RSSM) -> list[Results]:
-    """Muon is for the hidden matrices, and not for the one that makes the output."""
-    output_weights = list(model.decoder.parameters())[-2]  # the last two are weights and bias
-    others, hidden_matrices = [], []
-    for weight in model.parameters():
-        if weight.ndim > 1 and weight is not output_weights:
-            hidden_matrices.append(weight)
-        else:
-            others.append(weight)
-    return [{"params": others, "muon": False}, {"params": hidden_matrices}]
-
-
-def _evened_out(momentum: Tensor, mixed: bool) -> Tensor:
-    """A step with the momentum's directions, but about equally long in each."""
-    x = momentum.flatten(1) / (momentum.norm() + 1e-7)  # no singular value is now above 1
-    tall = x.shape[0] > x.shape[1]
-    if tall:
-        x = x.T  # keeps x @ x.T small
-
-    # Newton-Schulz iteration: each pass turns every singular value v into a v + b v^3 + c v^5,
-    # which takes it to about 1. addmm(p, q, r, beta, alpha) is beta * p + alpha * q @ r.
-    a, b, c = 3.44, -4.78, 2.03
-    with _bfloat16(x, mixed):
-        for _ in range(5):
-            square = x @ x.T
-            higher_terms = torch.addmm(square, square, square, beta=b, alpha=c)
-            x = torch.addmm(x, higher_terms, x, beta=a)
-
-    x = x.float() * (0.2 * x.shape[1] ** 0.5)  # about as long as Adam's step, so one lr serves both
-    if tall:
-        x = x.T
-    return x.reshape_as(momentum)
-
+from matplotlib.animation import FuncAnimation
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 # ==== 14. Run folder ==============================================================================
 # A run folder makes the experiment safe to stop. Files appear whole or not at all, a seed has one
@@ -2210,22 +2466,31 @@ def _evened_out(momentum: Tensor, mixed: bool) -> Tensor:
 #     figures/              the pictures
 #     stimuli.npz           `{rule}_{kind}`, each uint8 (probes, 20, 64, 64, 3), for other programs
 #     surprise.csv          seed,epoch,rule,pair,expected,violated,control; a pair is a probe
-#     unfinished/           a report of part of the run, if results.json is that of a finished one
+#     unfinished/           a report of part of the run, if results.json has seeds or epochs more
 #
-# Older folders open as they are. Format 1 had no `recipe`, and its `--quick` was longer. Format 2
-# had no `stills`, and no `settings` in a snapshot; its `cache/` is not read, and may be deleted.
+# Older folders open as they are, and keep their own scenes. Before format 3 a snapshot had no
+# `settings`. Format 2's `cache/` is not read, and may be deleted.
 
-FORMAT = 3
-_ADDED_SINCE = {1: {"recipe": "plain", "stills": 0}, 2: {"stills": 0}}
-_QUICK_OF_FORMAT_1: dict[str, Any] = {"epochs": 20, "probes": 128}
-_CODE = zlib.crc32(Path(__file__).read_text(encoding="utf-8").encode())  # as it was when imported
+FORMAT = 4
+_ADDED = {"recipe": (2, "plain"), "stills": (3, 0), "hovering": (4, 0)}  # format, and value before
+
+# Defaults that have moved: the format in which, the setting, and its values before and since.
+_MOVED: list[tuple[int, str, Any, Any]] = [
+    (2, "epochs", 20, PRESETS["quick"].epochs),
+    (2, "probes", 128, PRESETS["quick"].probes),
+    (4, "epochs", 192, PRESETS["sgd"].epochs),
+    (4, "stacks", 0.8, Config.stacks),
+    (4, "hovering", 0, Config.hovering),
+]
+_SOURCE = Path(__file__).read_text(encoding="utf-8")  # as it was when imported
+_CODE = zlib.crc32(_SOURCE.encode())
 
 
 class Run:
     """A run folder. Given a config, it is begun, or checked and extended by any new seeds."""
 
     def __init__(self, out: str | Path, config: Config | None = None) -> None:
-        self.out = Path(out).expanduser()
+        self.out = Path(out).expanduser().absolute()
         if config is not None:
             with _locked(self.out, patience=30):
                 self._agree_on(config)
@@ -2239,16 +2504,15 @@ class Run:
 
     def model(self, seed: int, epoch: int = -1) -> RSSM:
         """A snapshot as a network on the CPU; by default the last that there is."""
-        if seed not in self.config.seeds:
-            raise UserError(f"{self.out} has no seed {seed}; it has {list(self.config.seeds)}")
-        saved = [each for each, path in enumerate(self.snapshots(seed)) if path.exists()]
+        saved = self._saved(seed)
         if not saved:
             raise UserError(f"seed {seed} of {self.out} has no snapshots: run `train` first")
         wanted = epoch if epoch >= 0 else saved[-1] + 1 + epoch
         if wanted not in saved:
             raise UserError(f"seed {seed} has no epoch {epoch}; it has {saved}")
 
-        model = RSSM(self.config.networks, centred=self.config.recipe == "centred")
+        model = make_model(self.config, seed, "cpu")
+        model.mixed = False
         self._restore(model, seed, wanted)
         return model
 
@@ -2262,15 +2526,25 @@ class Run:
         """surprise.csv by seed: (epochs from 0, rules, probes, 3 kinds), with NaN for no row."""
         table = {seed: self._no_surprise() for seed in self.config.seeds}
         path = self.out / "surprise.csv"
+        if not path.exists():
+            return table
+
         try:
-            lines = path.read_text(encoding="utf-8-sig").splitlines() if path.exists() else []
-            for row in csv.DictReader(lines):
+            header, *rows = csv.reader(path.read_text(encoding="utf-8-sig").splitlines())
+            for cells in filter(any, rows):  # an empty row says nothing
+                row = dict(zip(header, map(str.strip, cells), strict=True))
                 seed = int(row["seed"])
                 if seed in table and row["rule"] in RULES:
                     place = int(row["epoch"]), list(RULES).index(row["rule"]), int(row["pair"])
+                    if min(place) < 0 or np.isfinite(table[seed][place]).any():
+                        raise ValueError(f"the row {cells} is there twice, or is misnumbered")
                     table[seed][place] = [float(row[kind]) for kind in KINDS]
-        except (ValueError, TypeError, LookupError) as error:
-            raise UserError(f"cannot read {path} ({error!r}): delete it, and run `probe`") from None
+        except (ValueError, LookupError, csv.Error) as error:
+            raise UserError(
+                f"cannot read {path} ({error!r:.120}). It must be UTF-8 with its header, decimal "
+                "points, and commas between columns (no semicolons or tabs): or delete it, and "
+                "run `probe`"
+            ) from None
         return table
 
     def _no_surprise(self) -> Array:
@@ -2278,6 +2552,12 @@ class Run:
 
     def _folder(self, seed: int) -> Path:
         return self.out / f"seed-{seed}"
+
+    def _saved(self, seed: int) -> list[int]:
+        """The epochs of which the seed has snapshots."""
+        if seed not in self.config.seeds:
+            raise UserError(f"{self.out} has no seed {seed}; it has {list(self.config.seeds)}")
+        return [epoch for epoch, path in enumerate(self.snapshots(seed)) if path.exists()]
 
     def _reached(self, seed: int) -> int:
         """The epoch up to which the seed has every snapshot; -1 if it has none."""
@@ -2288,7 +2568,7 @@ class Run:
         path = self.snapshots(seed)[epoch]
         snapshot = _load(path, {"model", "train_loss", "val_loss"})
         if "settings" in snapshot or self._record["format"] > 2:
-            if snapshot.get("settings") != self._settings(seed):
+            if _completed(snapshot.get("settings", {}), self._record) != self._settings(seed):
                 raise UserError(f"{path} is from another seed or other settings: move it away")
         return snapshot
 
@@ -2310,12 +2590,12 @@ class Run:
         if path.exists():
             old = Run(self.out)
             config = old._as_meant(config)
-            if _is_trained(self.out) or not old._differences(config):
+            if old._is_trained() or not old._differences(config):
                 old._require(config)
                 record = old._record | {"seeds": old._seeds_with(config)}
             else:
                 old._forget_untrained()
-        elif _is_trained(self.out):
+        elif any(self.out.glob("seed-*/epoch-*.pt")):
             raise UserError(f"there are snapshots but no {path}: restore it, or choose a new --out")
 
         for seed in record["seeds"]:
@@ -2341,15 +2621,21 @@ class Run:
         return ", ".join(f"{_flag(name)} {old[name]} (not {new[name]})" for name in names)
 
     def _as_meant(self, config: Config) -> Config:
-        """In a folder of format 1, the quick preset means what it meant then."""
-        for name, then in _QUICK_OF_FORMAT_1.items():
-            asks_for_quick = getattr(config, name) == getattr(PRESETS["quick"], name)
-            if asks_for_quick and self._record["format"] == 1 and self._record[name] == then:
+        """In an old folder, a default that has since moved means what it meant then."""
+        for format, name, then, now in _MOVED:
+            asks_for_default = getattr(config, name) == now
+            was_default = self._record["format"] < format and getattr(self.config, name) == then
+            if asks_for_default and was_default:
                 config = replace(config, **{name: then})
         return config
 
+    def _is_trained(self) -> bool:
+        """Is there work to lose? Epoch 0 is none, unless it has learned from stills."""
+        snapshots = self.out.glob("seed-*/epoch-*.pt")
+        return any(self.config.stills or path.stem != "epoch-000" for path in snapshots)
+
     def _forget_untrained(self) -> None:
-        """Remove what earlier settings left, in a folder that never got past epoch 0."""
+        """Remove what earlier settings left, in a folder that holds no training."""
         for seed in self.seeds:
             with _locked(self._folder(seed)):
                 self.snapshots(seed)[0].unlink(missing_ok=True)
@@ -2357,8 +2643,10 @@ class Run:
             (self.out / export).unlink(missing_ok=True)
 
 
-def _is_trained(out: Path) -> bool:
-    return any(path.stem != "epoch-000" for path in out.glob("seed-*/epoch-*.pt"))
+def _completed(settings: Results, record: Results) -> Results:
+    """Saved settings, with those that were added after the folder's format."""
+    added = {name: value for name, (format, value) in _ADDED.items() if record["format"] < format}
+    return added | settings
 
 
 def _read_config(path: Path) -> tuple[Results, Config]:
@@ -2370,7 +2658,7 @@ def _read_config(path: Path) -> tuple[Results, Config]:
             raise UserError(
                 f"its format {record['format']} is newer than {FORMAT}; upgrade dev_sgd"
             )
-        settings = _ADDED_SINCE.get(record["format"], {}) | record
+        settings = _completed(record, record)
         return record, Config(**{each.name: settings[each.name] for each in fields(Config)})
     except KeyError as error:
         raise UserError(f"cannot use {path}: it lacks {error}") from None
@@ -2463,7 +2751,7 @@ def _take_lock(file: Any) -> bool:
 # them afresh each time, and an unfinished run as far as it has come.
 #
 # More seeds extend a run. To drop one, delete its folder and leave it out of --seeds. Any other
-# changed setting is refused once epoch 1 has been trained. If a snapshot is damaged, delete it,
+# changed setting is refused once anything has been trained. If a snapshot is damaged, delete it,
 # and `train` makes that seed again from the start.
 
 _MOST_THREADS = 8  # more would add memory, and mostly wait for Python's lock
@@ -2506,7 +2794,7 @@ def train(
                 continue
             _say(f"seed {seed} is being trained on {device}, from epoch {epochs[0]}")
             jobs.append(partial(_train_seed, run, seed, model, optimizer, epochs))
-            if epochs[0] == 0:
+            if epochs[0] <= 1:
                 newborn.append(seed)
             for epoch in epochs:
                 work += config.val_size + config.train_size * (1 if epoch > 0 else config.stills)
@@ -2519,13 +2807,11 @@ def train(
         if newborn and (run.out / "surprise.csv").exists():  # its rows were an earlier network's
             _or_warn(_export_surprise, run, newborn, {})
 
-        if config.pool < config.train_size:
-            _say(
-                f"--pool {config.pool} is less than an epoch, and is raised to {config.train_size}"
-            )
         _say("simulating ...")
         clips = film(training_scenes(config), device)
         held_out = film(validation_scenes(config), device)
+        if run._record["format"] < 4:  # those runs take their clips in turn, so undo the shuffle
+            clips = clips.pick(_deck(len(clips.poses)).argsort())
 
         # A thread for each seed, however few the cores: the system shares them out, so five
         # seeds on two cores end together. But the compiler works in one thread at a time.
@@ -2545,20 +2831,19 @@ def _train_seed(
 ) -> None:
     config = run.config
     watch(model)
+    if epochs[0] <= 1:
+        _set_aside(run, seed, first=epochs[0])
+
     for epoch in epochs:
         loss = None
         if epoch > 0:
             loss = train_epoch(model, optimizer, clips, config, seed, epoch)
         else:
-            _set_aside(run._folder(seed))
             learn_to_see(model, clips, config, seed)
 
         val_loss = _validate(model, held_out, config)
-        if not math.isfinite(val_loss + (loss or 0)):
-            raise UserError(
-                f"seed {seed}'s loss is not finite in epoch {epoch}, which is not saved: "
-                "try a lower --lr, with a new --out if any epoch was saved"
-            )
+        if epoch > 0:
+            _checked_loss(val_loss, config, seed, epoch)  # the last step may be the one to diverge
 
         snapshot = {
             "model": {name: weight.cpu() for name, weight in model.state_dict().items()},
@@ -2577,6 +2862,11 @@ def _train_seed(
         if epoch > 0:
             losses = f"loss {loss:.0f}  validation {val_loss:.0f}"
             _say(f"seed {seed}  epoch {epoch}/{config.epochs}  {losses}")
+
+
+def validation_scenes(config: Config) -> Array:
+    """Scenes of the same mix, which no network learns from."""
+    return _everyday_scenes(config.val_size, config, _VALIDATION)
 
 
 def _validate(model: RSSM, held_out: Clips, config: Config) -> float:
@@ -2601,22 +2891,43 @@ def _resume(run: Run, seed: int, model: RSSM, optimizer: torch.optim.Optimizer) 
     if epoch < run.config.epochs:
         path = run._folder(seed) / "resume.pt"
         saved: Results = _load(path, {"epoch", "state"}) if path.exists() else {"epoch": 0}
-        if not 0 < saved["epoch"] <= epoch:  # epoch 1 was never finished, or a snapshot is gone
+        if 0 < saved["epoch"] <= epoch:
+            epoch = saved["epoch"]
+            _check_optimizer(optimizer, saved["state"], path)
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
+        elif run.config.stills and epoch >= 0:  # epoch 1 was never finished, or a snapshot is gone
+            epoch = 0  # but the stills are done, and the optimiser starts afresh after them
+        else:
             return 0
-        epoch = saved["epoch"]
         run._restore(model, seed, epoch)
-        _check_optimizer(optimizer, saved["state"], path)
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
 
     if codes != {_CODE}:
         _say(f"seed {seed}: {_OLDER}")
     return epoch + 1
 
 
-def _set_aside(folder: Path) -> None:
+def _check_optimizer(optimizer: torch.optim.Optimizer, states: dict, path: Path) -> None:
+    """torch loads the state of other weights without a word, and may then crash."""
+    shapes = [weight.shape for group in optimizer.param_groups for weight in group["params"]]
+    for i, state in states.items():
+        saved = {value.shape for name, value in state.items() if name != "step"}
+        if i >= len(shapes) or saved - {shapes[i]}:
+            raise UserError(f"the optimiser's weights were edited after {path}: use a new --out")
+
+
+def _check_compiler(device: str) -> None:
+    _say("trying the compiler ...")
+    try:
+        torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
+    except RuntimeError as error:
+        raise UserError(f"--compile does not work here ({_first_line(error)})") from None
+
+
+def _set_aside(run: Run, seed: int, first: int) -> None:
     """Before a seed starts again, move its earlier training away, so that two are never mixed."""
+    folder = run._folder(seed)
     (folder / "resume.pt").unlink(missing_ok=True)
-    earlier = sorted(folder.glob("epoch-*.pt"))
+    earlier = [path for path in run.snapshots(seed)[first:] if path.exists()]
     if earlier and earlier[-1].stem != "epoch-000":
         attic = Path(mkdtemp(prefix="replaced-", dir=folder))
         for path in earlier:
@@ -2640,13 +2951,13 @@ def report(run: Run, copy_to: str | Path | None = None, device: str | None = Non
 
     _say("drawing the figures ...")
     pictures = _picture_files(results, run, stimuli)
-    figures = _publish(results, pictures, run.out, "figures")
+    out = _publish(results, pictures, run.out, "figures")
     if copy_to:
         _publish(results, pictures, Path(copy_to).expanduser(), "")
     _or_warn(_export_surprise, run, run.seeds, measured)
     _or_warn(_export_stimuli, run, stimuli)
 
-    print(f"\nThe figures are in {figures}, and all the numbers in results.json.\n")
+    print(f"\nThe figures are in {out / 'figures'}, and all the numbers in results.json.\n")
     print(summarise(results))
     if not results["finished"]:
         print(f"\nUnfinished: this is up to epoch {results['epochs'][-1]} of {run.config.epochs}.")
@@ -2661,7 +2972,7 @@ def _measure(run: Run, stimuli: Stimuli, questions: dict[str, Clips], device: st
     """Test every snapshot. With no questions, give only the paper's test."""
     snapshots = []
     for seed in run.seeds:
-        saved = [epoch for epoch, path in enumerate(run.snapshots(seed)) if path.exists()]
+        saved = run._saved(seed)
         gap = run._reached(seed) + 1
         if len(saved) > gap:
             missing = run.snapshots(seed)[gap]
@@ -2734,10 +3045,10 @@ def _open_loop(model: RSSM, clips: Clips) -> dict[str, float]:
     scores: Results = defaultdict(list)
     for part in clips.split(8):
         video = draw(part)
-        really_fell, _, _ = _read_out(video[:, _ENDS], part)
+        really_fell = _read_out(video[:, _ENDS], part).fell
         guesses = {"": model.imagine(video, watched=2).cpu(), "copy_": video[:, [1] * FRAMES]}
         for prefix, guess in guesses.items():
-            fell, _, _ = _read_out(guess[:, _ENDS], part)
+            fell = _read_out(guess[:, _ENDS], part).fell
             error = (guess - video)[:, 2:].square().flatten(1).mean(dim=1)
             scores[prefix + "pixel_error"] += error.tolist()
             scores[prefix + "stay_or_fall"] += (fell == really_fell).tolist()
@@ -2769,26 +3080,34 @@ def _export_stimuli(run: Run, stimuli: Any) -> None:
 
 
 def _publish(results: Results, pictures: dict[str, bytes], out: Path, subfolder: str) -> Path:
-    """Write a report, and return the folder of its pictures."""
-    # The report of a finished run is not given up for that of an unfinished one.
-    earlier = _earlier_results(out)
-    if earlier and earlier.get("finished", True) and not results["finished"]:
-        return _publish(results, pictures, out / "unfinished", subfolder)
+    """Write a report, and return the folder that it went to."""
+    earlier = {"seeds": [], "epochs": [], "rules": {}}
+    with suppress(UserError):  # there may be none, or it is past reading
+        earlier |= _checked_results(out / "results.json")
 
-    figures = out / subfolder
+    # A report of part of the run never replaces one that has a seed or an epoch that it lacks.
+    lacks = any(set(earlier[key]) - set(results[key]) for key in ("seeds", "epochs"))
+    if lacks and not _is_whole(results):
+        out = out / "unfinished"
+    else:  # any report there is now out of date; only our own files go
+        stale = out / "unfinished"
+        for path in (stale / "results.json", *(stale / subfolder / name for name in pictures)):
+            path.unlink(missing_ok=True)
+        with suppress(OSError):
+            (stale / subfolder).rmdir()
+            stale.rmdir()
+
     _write(out / "results.json", _json(results))
     for name, data in pictures.items():
-        _or_warn(_write, figures / name, data)
-    for name in set(earlier.get("rules", [])) - set(results["rules"]):  # we drew these too
-        (figures / f"surprise_{name}.png").unlink(missing_ok=True)
-    return figures
+        _or_warn(_write, out / subfolder / name, data)
+    for name in set(earlier["rules"]) - set(results["rules"]):  # we drew these too
+        (out / subfolder / f"surprise_{name}.png").unlink(missing_ok=True)
+    return out
 
 
-def _earlier_results(out: Path) -> Results:
-    try:
-        return dict(json.loads((out / "results.json").read_bytes()))
-    except (OSError, ValueError, TypeError):  # there are none, or they are past reading
-        return {}
+def _is_whole(results: Results) -> bool:
+    """Does a report have every seed of its run, to the last epoch?"""
+    return results["finished"] and results["seeds"] == results["config"]["seeds"]
 
 
 def _or_warn(write: Callable, *arguments: Any) -> None:
@@ -2831,7 +3150,8 @@ def _in_threads(
 
     _say(f"{label} ...")
     began = time.monotonic()
-    with cpu_settings(config), futures.ThreadPoolExecutor(min(threads, _MOST_THREADS)) as pool:
+    pool = futures.ThreadPoolExecutor(min(threads, _MOST_THREADS))
+    with cpu_settings(config), _seeded(0), pool:  # threads share torch's random numbers
         try:
             started = [pool.submit(do, job) for job in jobs]
             while True:
@@ -2858,22 +3178,25 @@ def _say(line: str) -> None:
 # Plain functions of results. Nothing here uses pyplot, so no display is needed. Wherever a figure
 # shows a network, it is the first seed's, and a rule's videos are those of its first probe.
 
-_COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9"]  # colour-blind safe
+# Okabe and Ito's colours, which the colour-blind can tell apart.
+_COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "black", "#F0E442"]
 
 
 def plot(
-    results: Results, run: Run | None = None, models: Sequence[Any] | None = None
+    results: Results | str | Path, run: Run | None = None, models: Sequence[Any] | None = None
 ) -> dict[str, Figure]:
-    """The figures of `analyse`'s, `experiment`'s or `report`'s results, by name.
+    """The figures of `analyse`'s, `experiment`'s or `report`'s results, or their path, by name.
 
     A run adds those with video. So do models, one for each epoch from 0, of any class that has
     `surprise(videos)` and perhaps `predict(held)`.
 
     Given {label: results, or the path of a results.json}, it returns one figure, "comparison".
     """
-    if not isinstance(results.get("epochs"), list):
-        return {"comparison": _comparison_figure(_checked_comparison(results))}
+    if isinstance(results, dict) and results and not isinstance(results.get("epochs"), list):
+        runs = {label: _checked_results(each) for label, each in results.items()}
+        return {"comparison": _comparison_figure(runs)}
 
+    results = _checked_results(results)
     figures = {"delta_kl": _delta_kl_figure(results), "accuracy": _accuracy_figure(results)}
     if "val_loss" in results:
         figures["loss"] = _loss_figure(results)
@@ -2898,6 +3221,9 @@ def show(videos: dict[str, Video], path: str | Path | None = None) -> Figure:
 
     With a path, it also writes them there as a GIF.
     """
+    if path and Path(path).suffix.lower() not in (".gif", ""):
+        raise UserError(f"`show` writes a GIF, so its path must end in .gif, unlike {path}")
+
     strips = [(label, video) for label, batch in videos.items() for video in _as_uint8(batch)]
     figure = _Picture(10, 0.2 + 0.8 * len(strips))
     figure.videos = strips
@@ -2943,7 +3269,7 @@ def _video_figures(results: Results, model_at: Callable, stimuli: Stimuli) -> di
     last = results["epochs"][-1]
     model = model_at(last)
     figures = {"rules": _rules_figure(model, stimuli)}
-    for name, colour in _coloured(RULES):
+    for name, colour in _colours(RULES).items():
         figures[f"surprise_{name}"] = _surprise_figure(model, stimuli, name, colour)
 
     # One lopsided block, as it really goes, and as it is imagined at ages even on a log scale.
@@ -2960,10 +3286,14 @@ def _video_figures(results: Results, model_at: Callable, stimuli: Stimuli) -> di
 
 
 def _development_figure(results: Results) -> Figure:
-    """Which theory each snapshot holds, and behind that, how often it expects a fall."""
+    """How often each snapshot expects a fall, and which theory that makes."""
     figure: Any = _Picture(8, 7.5)
     curves, key = figure.subfigures(2, height_ratios=[3.5, 1])
     top, bottom = curves.subplots(2, sharex=True)
+
+    _falls_panel(top, results, results["epochs"], _problem_key(key, [results]))
+    top.set_title("How often it imagines a fall, once it draws the block")
+    top.set_ylabel("share of scenes, mean of seeds")
 
     # Each theory is a step of a staircase, on which each seed has a lane. Rivals stand below it.
     theories = results["predictions"]["theory"]
@@ -2971,71 +3301,78 @@ def _development_figure(results: Results) -> Figure:
     steps = rivals + STAGES
     for lane, seed in zip(np.linspace(-0.4, 0.4, len(theories) + 2)[1:], theories):
         heights = [steps.index(theory) + lane if theory else np.nan for theory in seed]
-        top.plot(results["epochs"], heights, "k.-", markersize=4, linewidth=1, clip_on=False)
-    top.set_yticks(range(len(steps)), [f"rival: {name}" for name in rivals] + STAGES)
-    top.set_title("The theory that fits, if any: a line for each seed")
-    top.set(ylabel="a baby climbs every step →", ylim=(-0.5, len(steps) - 0.5))
-    top.grid(axis="y", alpha=0.4)
-
-    _falls_panel(bottom, results, results["epochs"])
-    bottom.set(
-        title="How often it imagines a fall, once it draws the block",
-        ylabel="share of scenes, mean of seeds",
-    )
+        bottom.plot(results["epochs"], heights, "k.-", markersize=4, linewidth=1, clip_on=False)
+    bottom.set_yticks(range(len(steps)), [f"rival: {name}" for name in rivals] + STAGES)
+    bottom.set_title("The theory that fits, if any: a line for each seed")
+    bottom.set(ylabel="a baby climbs from stays →", ylim=(-0.5, len(steps) - 0.5))
+    bottom.grid(axis="y", alpha=0.4)
     _time_axis(bottom, results["epochs"])
-    _problem_key(key, results)
     return figure
 
 
 def _comparison_figure(runs: dict[str, Results]) -> Figure:
     """A column for each run: delta KL above, and the shares of falls below."""
-    figure: Any = _Picture(max(2.3 * len(runs), 8), 6.8)
+    figure: Any = _Picture(max(2.6 * len(runs), 8), 7)
     curves, key = figure.subfigures(2, height_ratios=[3.5, 1])
     tops, bottoms = curves.subplots(2, len(runs), squeeze=False, sharex="col")
+
+    # A rule or a problem has one colour, in whichever runs have it.
+    rule_colours = _colours(name for results in runs.values() for name in results["rules"])
+    problem_colours = _problem_key(key, [each for each in runs.values() if "predictions" in each])
+
     for top, bottom, (label, results) in zip(tops, bottoms, runs.items()):
+        config = results.get("config", {})
         times, unit = np.array(results["epochs"]), "epoch"
-        if "config" in results:
-            times = times * results["config"]["train_size"] / 1000
+        if config:
+            times = times * config["train_size"] / 1000
             unit = "clips seen (thousands;\nearly ones stretched)"
 
         top.set_title(label)
-        _seed_curves(top, times, _by_rule(results, "delta_kl"))
+        _seed_curves(top, times, _by_rule(results, "delta_kl"), rule_colours)
         lowest, highest = top.dataLim.intervaly
-        if 0 < highest < -lowest:  # after stills, the first falls are a shock that dwarfs the rest
+        if config.get("stills") and 0 < highest < -lowest:  # the first falls are a great shock
             top.set_ylim(-highest, highest)
+
         _time_axis(bottom, times, unit)
         if "predictions" in results:
-            _falls_panel(bottom, results, times)
-            _problem_key(key, results)
+            _falls_panel(bottom, results, times, problem_colours)
+        else:
+            bottom.text(0.5, 0.5, "no predictions", ha="center", transform=bottom.transAxes)
 
+    lines = {line.get_label(): line for top in tops for line in top.lines}
+    tops[0].legend(handles=[lines[name] for name in rule_colours], fontsize="small", frameon=False)
     tops[0].set_ylabel("extra surprise if the block\nstays (delta KL, nats)")
-    tops[0].legend(fontsize="small", frameon=False)
     bottoms[0].set_ylabel("share of scenes in which\nit imagines a fall")
     return figure
 
 
-def _falls_panel(ax: Axes, results: Results, times: Any) -> None:
+def _falls_panel(ax: Axes, results: Results, times: Any, colours: dict[str, str]) -> None:
     """The mean over the seeds that draw the block."""
     predictions = results["predictions"]
-    no_block = np.logical_not(predictions["draws_block"])
-    for name, colour in _coloured(predictions["falls"]):
-        mean = np.ma.array(predictions["falls"][name], mask=no_block).mean(axis=0)
-        ax.plot(times, mean, "-" if _should_fall(name, results) else "--", color=colour, label=name)
+
+    def mean(curves: Any) -> Array:
+        return np.ma.array(curves, mask=np.logical_not(predictions["draws_block"])).mean(axis=0)
+
+    for name, curves in predictions["falls"].items():
+        style = "-" if _should_fall(name, results) else "--"
+        ax.plot(times, mean(curves), style, color=colours[name], label=name)
+    if "draws_gap" in predictions:
+        gap = ax.fill_between(times, mean(predictions["draws_gap"]), color="0.88")
+        ax.legend([gap], ["draws the gap"], fontsize="small", loc="lower right")
     ax.set_ylim(-0.03, 1.03)
 
 
-def _problem_key(figure: Any, results: Results) -> None:
-    """A small picture of each problem, as the key to the curves. One key is enough."""
-    if figure.axes:
-        return
-    falls = results["predictions"]["falls"]
-    scenes = [sample_scenes(1, ranges=PROBLEMS.get(name, {}) | {"side": 1}) for name in falls]
-    starts = _as_uint8(draw(film(np.concatenate(scenes))))[:, 0]
-    for i, (name, colour) in enumerate(_coloured(falls)):
+def _problem_key(figure: Any, runs: list[Results]) -> dict[str, str]:
+    """A small picture of each problem, as the key to the curves. Returns their colours."""
+    falls = {name: _should_fall(name, run) for run in runs for name in run["predictions"]["falls"]}
+    colours = _colours(falls)
+    for i, name in enumerate(falls):
+        scene = sample_scenes(1, ranges=PROBLEMS.get(name, {}) | {"side": 1})
         ax = figure.add_subplot(1, len(falls), i + 1, xticks=[], yticks=[])
-        ax.imshow(starts[i], visible=name in PROBLEMS)
-        ax.set_title(name, color=colour, weight="bold")
-        ax.set_xlabel("really falls" if _should_fall(name, results) else "stays (dashed)")
+        ax.imshow(_as_uint8(draw(film(scene)))[0, 0], visible=name in PROBLEMS)
+        ax.set_title(name, color=colours[name], weight="bold")
+        ax.set_xlabel("really falls" if falls[name] else "stays (dashed)")
+    return colours
 
 
 def _should_fall(problem: str, results: Results) -> bool:
@@ -3048,7 +3385,7 @@ def _tipping_figure(results: Results) -> Figure:
     ax = figure.subplots()
     predictions = results["predictions"]
     _seed_curves(ax, results["epochs"], predictions["tipping_points"])
-    for point, colour in _coloured(predictions["true_tipping_points"].values()):
+    for point, colour in zip(predictions["true_tipping_points"].values(), _COLOURS):
         ax.axhline(point, color=colour, linestyle="--")
     ax.set_title("Support that a block is thought to need (dashed: the truth; faint: seeds)")
     ax.set(ylabel=f"share of the base ({_LEAST_SUPPORT}: it never falls)", ylim=(0.05, 1))
@@ -3062,7 +3399,7 @@ def _delta_kl_figure(results: Results) -> Figure:
     figure = _Picture(7.5, 4.6)
     ax = figure.subplots()
     epochs = results["epochs"][1:]
-    for name, colour in _coloured(results["rules"]):
+    for name, colour in _colours(results["rules"]).items():
         curves = np.array(results["rules"][name]["delta_kl"])[:, 1:]
         fit = _fit(curves.mean(axis=0))
         ax.plot(epochs, curves.T, color=colour, alpha=0.4, linewidth=0.7)
@@ -3154,17 +3491,20 @@ def _gif(videos: Sequence[tuple[str, Array]], columns: int = 6) -> bytes:
         return path.read_bytes()
 
 
-def _coloured(things: Any) -> Any:
-    return zip(things, itertools.cycle(_COLOURS))
+def _colours(names: Any) -> dict[str, str]:
+    """A colour for each name, however often it comes."""
+    return dict(zip(dict.fromkeys(names), itertools.cycle(_COLOURS)))
 
 
 def _by_rule(results: Results, key: str) -> Results:
     return {name: rule[key] for name, rule in results["rules"].items()}
 
 
-def _seed_curves(ax: Axes, times: Any, curves_by_label: Results) -> None:
+def _seed_curves(ax: Axes, times: Any, curves_by_label: Results, colours: Any = None) -> None:
     """For each label, its curves [seed][epoch] faintly, and their mean."""
-    for label, colour in _coloured(curves_by_label):
+    colours = colours or _colours(curves_by_label)
+    for label in curves_by_label:
+        colour = colours[label]
         curves = np.ma.masked_invalid(np.array(curves_by_label[label], dtype=float))
         ax.plot(times, curves.T, color=colour, alpha=0.25, linewidth=0.7)
         ax.plot(times, curves.mean(axis=0), color=colour, linewidth=2, label=label)
@@ -3226,7 +3566,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         usage=argparse.SUPPRESS,  # so that an error takes one line
         description="Does gradient descent learn physics in the order that babies do?",
-        epilog="Defaults are in brackets. Section 14 of the source lists a run folder's files.",
+        epilog="Limits are (lowest, highest), and defaults [so]. Section 14 lists a run's files.",
     )
     add = parser.add_argument
     add("command", nargs="?", default="all", help="stimuli, train, probe, report, or these [all]")
@@ -3238,10 +3578,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--device", help="cpu, cuda, cuda:1 ... [cuda if there is one]")
     add("--float32", action="store_true", help="never compute in bfloat16")
     add("--compile", action="store_true", help="torch.compile encoder and decoder; no use on a CPU")
-    for setting in fields(Config):
-        allowed = setting.metadata["allowed"]
-        limits = allowed if isinstance(allowed, list) else "{:g} to {:g}".format(*allowed)
-        text = f"{setting.metadata['help']}: {str(limits).strip('[]')} [{setting.default}]"
+    comments = dict(re.findall(r"^    (\w+): .* = .*  # (.*)", _SOURCE, re.MULTILINE))
+    for setting in fields(Config):  # the help is each one's comment there
+        comment = comments.get(setting.name, "").replace("%", "%%")
+        text = f"{comment}: {_ALLOWED.get(setting.name, 'any')} [{setting.default}]"
         if setting.name == "seeds":
             add("--seeds", type=int, nargs="+", help=text)
         else:
@@ -3276,9 +3616,12 @@ def _dispatch(args: argparse.Namespace) -> None:
 
     if args.command == "stimuli":
         _export_stimuli(run, make_stimuli(run.config.probes))
-    if args.command == "all":
-        make_stimuli(1)  # a senseless rule is refused before training, and not after
+    if args.command == "all":  # a senseless rule or theory is refused before training, not after
+        make_stimuli(1)
+        _check_problems(PROBLEMS)
     if args.command in ("train", "all"):
+        if args.pool and args.pool < run.config.train_size:
+            _say(f"--pool {args.pool} is less than an epoch, and is raised to one")
         train(run, args.device, args.float32, args.compile, args.until)
     if args.command == "probe":
         probe(run, args.device)
@@ -3287,7 +3630,7 @@ def _dispatch(args: argparse.Namespace) -> None:
         _say(f"A report needs {_MIN_EPOCHS} epochs. Run the command without --until to go on.")
     elif args.command in ("report", "all"):
         results = report(run, device=args.device)
-        if args.out is None and results["finished"]:
+        if args.out is None and _is_whole(results):
             _update_project_figures(run, results)
 
 
@@ -3297,7 +3640,8 @@ def _open_run(args: argparse.Namespace) -> Run:
     flags = {setting.name: getattr(args, setting.name) for setting in fields(Config)}
     flags = {name: value for name, value in flags.items() if value is not None}
 
-    if args.command in ("train", "all", "stimuli") and not _is_trained(out):
+    trained = (out / "config.json").exists() and Run(out)._is_trained()
+    if args.command in ("train", "all", "stimuli") and not trained:
         run = Run(out, replace(PRESETS[args.preset], **flags))
     elif args.command in ("train", "all"):
         run = Run(out)
@@ -3321,12 +3665,11 @@ def _update_project_figures(run: Run, results: Results) -> None:
         replace(PRESETS["adam"], stacks=1): "results_stacks.json",
         PRESETS["sgd"]: "results_sgd.json",
     }
-    config = replace(run.config, seeds=results["seeds"])
-    if config in names:
+    if run.config in names:
         rounded = json.loads(_json(results), parse_float=lambda text: float(f"{float(text):.4g}"))
-        _write(Path("figures", names[config]), _json(rounded))
+        _write(Path("figures", names[run.config]), _json(rounded))
 
-    if config == PRESETS["default"]:
+    if run.config == PRESETS["default"]:
         for path in (run.out / "figures").glob("[!.]*.*"):
             if path.name != "loss.png":  # which neither the README nor the paper has
                 _write(Path("figures", path.name), path.read_bytes())
