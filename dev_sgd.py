@@ -12,7 +12,6 @@ Start at `replicate`, the paper on half a screen. Each part needs only what stan
 file where Part II begins, and the top is a program by itself. Only the appendix touches the disk.
 
     Part I: the paper                       Part II: is it true?     Appendix: you may skip it
-      `replicate`                              `experiment`
     1 Scenes      chance -> scenes           9 Familiarity           14 Run folder
     2 Physics     scenes -> poses           10 Predictions           15 Train, probe, report
     3 Rasterizer  poses -> video            11 Learning to see       16 Figures
@@ -40,8 +39,7 @@ Glossary
     accuracy    the share of probes where violated surprises more than expected;
                 control accuracy is the share where it surprises more than the control
 
-Array shapes are written (n, T, 3): n scenes or clips, T = 20 frames. Names that start with an
-underscore are private.
+Shapes are written (n, T, 3): n scenes or clips, T = 20 frames. A name like `_this` is private.
 """
 
 import itertools
@@ -72,10 +70,7 @@ Results = dict[str, Any]
 
 @dataclass(frozen=True)
 class Config:
-    """One experiment's settings, chosen for a low loss and for every rule, never for an order.
-
-    Skim them: the sections that use them explain them. Each is also a command-line flag.
-    """
+    """The settings, chosen for a low loss and for every rule, never for an order. Skim them."""
 
     seeds: tuple[int, ...] = (0, 1, 2, 3, 4)  # one network for each
     epochs: int = 80  # snapshots to take; a regression needs three
@@ -115,9 +110,7 @@ def replicate(
     config: Config = PRESETS["quick"], seed: int = 0, device: str | None = None
 ) -> dict[str, float]:
     """The paper, for the one network that `seed` picks: print(replicate()) takes a few minutes."""
-    if config.stills:
-        raise UserError("the paper has no `stills`: use `experiment`, in Part II")
-
+    _check_replicable(config, seed)
     clips = film(training_scenes(config))  # a world of falling blocks (sections 1 to 3)
     stimuli = make_stimuli(config.probes)  # possible and impossible videos (4)
     model = make_model(config, seed, device)  # a network that predicts video (5)
@@ -135,7 +128,7 @@ def replicate(
     slopes = {}
     for rule in RULES:
         delta_kl = np.array([score[rule]["delta_kl"] for score in scores])
-        slopes[rule] = float(_fit(delta_kl)["slope"])
+        slopes[rule] = float(_regress(delta_kl).slope)
     return slopes
 
 
@@ -301,11 +294,7 @@ class _Body:
 
 
 def simulate(scenes: Array, ballast: bool = False) -> Array:
-    """Let go of the upper block. Returns poses (n, T, 3): centre of mass x and y, and angle.
-
-    With `ballast`, a hidden weight puts every block's centre of mass over the middle of its base.
-    That makes a make-believe world for one of the README's exercises. Ignore it at first.
-    """
+    """Let go of the upper block. Returns poses (n, T, 3): centre of mass x and y, and angle."""
     body = _upper_block(scenes, ballast)
     obstacles = _fixed_boxes(scenes)
     dt = FRAME_TIME / SUBSTEPS
@@ -498,7 +487,7 @@ def _upper_block(scenes: Array, ballast: bool) -> _Body:
     column_end = _sign(scenes["side"]) * _sign(scenes["facing"])  # 1 is right, -1 is left
     centres = column_end * (base - widths) / 2 + 0.5j * heights
     centre_of_mass = (masses * centres).sum(axis=0)
-    if ballast:
+    if ballast:  # for a make-believe world, a hidden weight puts it over the middle of the base
         centre_of_mass.real = 0
     centres = centres - centre_of_mass
 
@@ -675,39 +664,20 @@ class Rule(NamedTuple):
     months: float  # the age at which babies have it
     test: Ranges  # scenes in which the block falls
     control: Ranges  # changes to `test` that make it stay
-    situation: Callable[[Array], Array] | None = None  # the scenes whose falls would teach it
+    situation: Callable[[Array], Array] | None = None  # only for a report: see section 15
 
 
 TEETERING: Ranges = {"l_shaped": (-1, -1), "supported": (0.15, 0.3)}  # (-1, -1) is the same as -1
+# Over half of this L's base is supported, and yet it tips, because its column is at the outer end.
 LOPSIDED: Ranges = {"l_shaped": (1, 1), "supported": (0.52, 0.52), "facing": (1, 1)}
 
 # Add a rule here or in a notebook, and the statistics and figures follow. For example:
 #     RULES["drop"] = Rule(months=4, test=ON_TOP | {"lift": (0.4, 0.6)}, control=ON_TOP)
 RULES = {
-    "contact": Rule(
-        months=3,
-        test=FLOATING,
-        control=ON_TOP,
-        situation=lambda scenes: (scenes["gap"] > 0) | (scenes["lift"] > 0),
-    ),
-    "type": Rule(
-        months=5,
-        test=TOUCHING,
-        control=ON_TOP,
-        situation=lambda scenes: (scenes["gap"] == 0) & (scenes["lift"] < 0),
-    ),
-    "overlap": Rule(
-        months=6.5,
-        test=TEETERING,
-        control={"supported": (0.7, 0.9)},
-        situation=lambda scenes: (scenes["lift"] == 0) & (scenes["supported"] < 0.5),
-    ),
-    "shape": Rule(
-        months=12.5,
-        test=LOPSIDED,  # over half of its base is supported, and yet it tips
-        control={"facing": (-1, -1)},
-        situation=lambda scenes: (scenes["lift"] == 0) & (scenes["supported"] >= 0.5),
-    ),
+    "contact": Rule(months=3, test=FLOATING, control=ON_TOP),
+    "type": Rule(months=5, test=TOUCHING, control=ON_TOP),
+    "overlap": Rule(months=6.5, test=TEETERING, control={"supported": (0.7, 0.9)}),
+    "shape": Rule(months=12.5, test=LOPSIDED, control={"facing": (-1, -1)}),
 }
 KINDS = ("expected", "violated", "control")
 Stimuli = dict[str, Array]
@@ -746,10 +716,11 @@ def evaluate(observer: Observer, stimuli: Stimuli | None = None) -> Results:
     stimuli = stimuli or make_stimuli()
     results = {}
     for name in RULES:
+        if f"{name}_expected" not in stimuli:
+            raise UserError(f"the stimuli lack {name!r}: make them after adding a rule")
         totals = []
         for kind in KINDS:
-            videos = _checked_stimulus(stimuli, f"{name}_{kind}")
-            per_frame = _checked_surprise(observer, videos)
+            per_frame = _checked_surprise(observer, stimuli[f"{name}_{kind}"])
             totals.append(per_frame[:, RELEASE:].sum(axis=1))
 
         surprise = np.stack(totals, axis=1)
@@ -1190,33 +1161,16 @@ PRESETS["adam"] = Config(
 PAPER_SLOPES = {"contact": 0.390, "type": 0.261, "overlap": 0.170, "shape": 0.059}
 
 
-def _fit(y: Array) -> Results:
-    """Ordinary least squares (OLS) of y on the epoch x = 1 ... n, with the line's 95% band.
+def _regress(y: Array) -> Any:
+    """Ordinary least squares (OLS) of y on the epoch x = 1 ... n: the line nearest to the points.
 
-    slope = sum (x - mean x)(y - mean y) / sum (x - mean x)^2,    line = intercept + slope x,
-    band = line +- t(n - 2) * stderr(slope) * sqrt(variance x + (x - mean x)^2),
-    which is the textbook's band, since the residual variance / n = stderr(slope)^2 * variance x.
+    slope = sum (x - mean x)(y - mean y) / sum (x - mean x)^2,    line = intercept + slope x
     """
-    x = np.arange(1, len(y) + 1)
-    fit = scipy.stats.linregress(x, y)
-    stderr, p = (fit.stderr, fit.pvalue) if np.ptp(y) > 0 else (0.0, 1.0)  # scipy: 0 / 0 if flat
-
-    line = fit.intercept + fit.slope * x
-    t = scipy.stats.t.ppf(0.975, len(y) - 2)
-    width = t * stderr * np.sqrt(x.var() + (x - x.mean()) ** 2)
-    return {
-        "slope": fit.slope,
-        "intercept": fit.intercept,
-        "stderr": stderr,
-        "p": p,
-        "band": np.stack([line - width, line + width]),
-    }
+    return scipy.stats.linregress(np.arange(1, len(y) + 1), y)
 
 
 # ==== 8. Checks, speed and alternatives: you may skip this ========================================
-# You have now read the whole paper. This section only serves the ones above.
-
-# ---- Checks --------------------------------------------------------------------------------------
+# You have now read the whole paper. Here is what it leans on, in the order of the heading.
 # A check raises an error that names the cause, and `_checked_x` also returns its x, ready for use.
 
 
@@ -1268,6 +1222,13 @@ def _check_config(config: Config) -> None:
         )
 
 
+def _check_replicable(config: Config, seed: int) -> None:
+    if config.stills:
+        raise UserError("the paper has no `stills`: use `experiment`, in Part II")
+    if seed == 0 and 0 not in config.seeds:
+        raise UserError(f"`replicate` trains its `seed`, 0: pass it one of {config.seeds}")
+
+
 def _checked_value(name: str, value: Any, kind: type, allowed: Any) -> Any:
     family = {int: numbers.Integral, float: numbers.Real, str: str}[kind]
     right_kind = isinstance(value, family) and not isinstance(value, bool)
@@ -1287,9 +1248,8 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-# From here on every Config is checked as it is made. The presets were made before.
-Config.__post_init__ = _check_config  # type: ignore
-for _preset in PRESETS.values():
+Config.__post_init__ = _check_config  # type: ignore  # so every Config is checked as it is made
+for _preset in PRESETS.values():  # and these were made before
     _check_config(_preset)
 
 
@@ -1333,20 +1293,14 @@ def _checked_video(video: Any, any_leading_axes: bool = False) -> Tensor:
     return video.float()
 
 
-def _checked_stimulus(stimuli: Stimuli, key: str) -> Array:
-    if key not in stimuli:
-        raise UserError(f"the stimuli lack {key}: make them after adding a rule")
-    return _as_uint8(stimuli[key])
-
-
-def _checked_surprise(observer: Observer, videos: Array) -> Array:
+def _checked_surprise(observer: Observer, videos: Video) -> Array:
     """An observer's surprise (n, T). It gets a copy of the videos, which it may spoil."""
-    answer = observer(videos.copy())
+    answer = observer(_as_uint8(videos).copy())
     if isinstance(answer, Tensor):
         answer = answer.detach().cpu().double()  # in this order: some GPUs have no float64
     surprise = np.asarray(answer, dtype=float)
 
-    wanted = f"an observer must return finite numbers in shape {videos.shape[:2]}"
+    wanted = f"an observer must return finite numbers in shape {tuple(videos.shape[:2])}"
     if surprise.shape != videos.shape[:2]:
         raise UserError(f"{wanted}; got shape {surprise.shape}")
     if not np.isfinite(surprise).all():
@@ -1364,12 +1318,6 @@ def _checked_frames(only_frames: Any, length: int) -> list[int]:
 
 def _check_rule(name: str, expected: Clips, control: Clips) -> None:
     """Refuse a rule whose videos do not show what they claim to: the observer would be blamed."""
-    months = RULES[name].months
-    if not isinstance(months, numbers.Real) or not math.isfinite(months):
-        raise UserError(f"rule {name!r}: its age must be a number of months, not {months!r}")
-    if "/" in name or "\\" in name:
-        raise UserError(f"rule {name!r}: its name goes into file names, and can have no slash")
-
     wobble = (control.poses - control.poses[:, :1]).abs().amax(dim=(1, 2))
     faults = {}
     for kind, clips in (("test", expected), ("control", control)):
@@ -1385,13 +1333,9 @@ def _check_rule(name: str, expected: Clips, control: Clips) -> None:
             raise UserError(f"rule {name!r}: the block {fault} ({found.sum()} of {len(found)})")
 
 
-def _drop(clips: Clips) -> Tensor:
-    """How many pixels lower the simulator's block ends than it began: (n,)."""
-    return clips.poses[:, 0, 1] - clips.poses[:, -1, 1]
-
-
 def _really_falls(clips: Clips) -> Tensor:
-    return _drop(clips) > 2
+    """Does the simulator's block end more than two pixels lower than it began?"""
+    return clips.poses[:, -1, 1] < clips.poses[:, 0, 1] - 2
 
 
 def _check_that_it_trains(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -1838,7 +1782,7 @@ def ask(predictor: Callable[[Array], Video], questions: dict[str, Clips] | None 
     read, and a predictor with an argument `only_frames` is told which.
     """
     questions = questions or make_questions()
-    _check_problems(questions)
+    _check_tables(questions)
     seen = {}
     for name, clips in questions.items():
         held = _as_uint8(draw(clips._replace(poses=clips.poses[:, :RELEASE])))
@@ -1847,7 +1791,7 @@ def ask(predictor: Callable[[Array], Video], questions: dict[str, Clips] | None 
     # The block must be seen on the whole, and must not simply vanish from any kind of scene.
     drawn_held = np.mean([each.drawn_held for each in seen.values()])
     drawn_last = min(each.drawn_last for each in seen.values())
-    draws_block = bool(min(drawn_held, drawn_last) >= _MIN_DRAWN)
+    draws_block = bool(drawn_held >= _MIN_DRAWN and drawn_last >= _MIN_DRAWN)
 
     points = {name: _tipping_point(seen[f"{name} slid"].fell) for name in _TIPPING_BLOCKS}
     answer = {
@@ -1924,7 +1868,8 @@ def _read_out(ends: Tensor, clips: Clips) -> _Seen:
     # Long and short falls count alike: the block must go half of its own way. One that really
     # stays would have had the lower block's height to drop.
     lower_height = 2 * clips.boxes[:, 1, 3]
-    way = torch.where(_really_falls(clips), _drop(clips), lower_height)
+    true_drop = clips.poses[:, 0, 1] - clips.poses[:, -1, 1]
+    way = torch.where(_really_falls(clips), true_drop, lower_height)
     fell = row[:, 1] - row[:, 0] > _MIN_DROP * way
 
     # While held, the block must show where it really is. But so does a haze, or the mean of all
@@ -2088,6 +2033,28 @@ def _analyse_rule(name: str, surprise: Array) -> Results:
     return rule
 
 
+def _fit(y: Array) -> Results:
+    """The paper's regression on the epoch x, with the line's 95% band.
+
+    band = line +- t(n - 2) * stderr(slope) * sqrt(variance x + (x - mean x)^2),
+    which is the textbook's band, since the residual variance / n = stderr(slope)^2 * variance x.
+    """
+    x = np.arange(1, len(y) + 1)
+    fit = _regress(y)
+    stderr, p = (fit.stderr, fit.pvalue) if np.ptp(y) > 0 else (0.0, 1.0)  # scipy: 0 / 0 if flat
+
+    line = fit.intercept + fit.slope * x
+    t = scipy.stats.t.ppf(0.975, len(y) - 2)
+    width = t * stderr * np.sqrt(x.var() + (x - x.mean()) ** 2)
+    return {
+        "slope": fit.slope,
+        "intercept": fit.intercept,
+        "stderr": stderr,
+        "p": p,
+        "band": np.stack([line - width, line + width]),
+    }
+
+
 def _both_accuracies(rule: Results) -> Array:
     """The lower of the two, since either test alone can be fooled."""
     return np.minimum(rule["accuracy"], rule["control_accuracy"])
@@ -2177,7 +2144,7 @@ def _analyse_predictions(answers: Sequence[Sequence[Results]], seeds: int, epoch
 
     # Answers may come without the hovering block, and are then judged on the other problems.
     first = answers[0][0]
-    _check_problems([*first["falls"], "hovering"])
+    _check_tables([*first["falls"], "hovering"])
     questions = make_questions()
     truth = {name: share for name, share in _truth(questions).items() if name in first["falls"]}
 
@@ -2221,8 +2188,7 @@ def _could_show(theories: list[str | None], draws_block: list[bool]) -> int:
 def _stages(theories: list[list[str | None]]) -> Results:
     """Which theories did each seed hold, and did they arrive as a baby's do?
 
-    This is generous to the paper: one snapshot counts as a stage, and a relapse is forgiven. To
-    claim a stage, look at its longest unbroken stretch.
+    This is generous to the paper: one snapshot counts as a stage, and a relapse is forgiven.
     """
     four_stages = STAGES[1:]  # after "stays"
     first_held = []
@@ -2234,15 +2200,8 @@ def _stages(theories: list[list[str | None]]) -> Results:
     return {
         "first_held": first_held,
         "snapshots": {name: [seed.count(name) for seed in theories] for name in THEORIES},
-        "longest_stretch": {name: [_stretch(name, seed) for seed in theories] for name in THEORIES},
         "seeds_in_childrens_order": sum(in_order),
     }
-
-
-def _stretch(theory: str, held: list[str | None]) -> int:
-    """The most snapshots in a row that hold the theory."""
-    runs = [len(list(run)) for each, run in itertools.groupby(held) if each == theory]
-    return max(runs, default=0)
 
 
 def summarise(results: Results | str | Path) -> str:
@@ -2317,11 +2276,9 @@ def _summarise_predictions(predictions: Results, seeds: int) -> list[str]:
     paths = [" then ".join(path) or "no theory" for path in stages["first_held"]]
     history = (
         f"Asked what happens next, {stages['seeds_in_childrens_order']} of {seeds} seeds went "
-        f"through a baby's four stages in order. The theories held were: {tally(paths)}."
+        f"through a baby's four stages in order. The theories held, for one epoch or more, were: "
+        f"{tally(paths)}."
     )
-    for name, stretches in stages.get("longest_stretch", {}).items():
-        if max(stretches):
-            history += f" The most epochs in a row of {name}: {max(stretches)}."
     if "truth" not in predictions:  # results of format 2 end here
         return [history]
 
@@ -2360,8 +2317,13 @@ def _plain(data: Any) -> Any:
 # ==== 13. Checks: you may skip this ===============================================================
 
 
-def _check_problems(asked: Any) -> None:
-    """A problem that is misspelt, deleted or not asked would change the verdicts in silence."""
+def _check_tables(asked: Any) -> None:
+    """Refuse an edit to the tables that would spoil a report, or change a verdict in silence."""
+    for name, rule in RULES.items():
+        _checked_value(f"rule {name!r}: its months", rule.months, float, (-1e4, 1e4))
+        if "/" in name or "\\" in name:
+            raise UserError(f"rule {name!r}: its name goes into file names, and can have no slash")
+
     for theory in (*STAGES, *THEORIES):
         if theory not in THEORIES:
             raise UserError(f"STAGES has {theory!r}, which is not in THEORIES")
@@ -2530,7 +2492,8 @@ class Run:
             return table
 
         try:
-            header, *rows = csv.reader(path.read_text(encoding="utf-8-sig").splitlines())
+            lines = path.read_text(encoding="utf-8-sig").splitlines()
+            header, *rows = csv.reader(lines, skipinitialspace=True)
             for cells in filter(any, rows):  # an empty row says nothing
                 row = dict(zip(header, map(str.strip, cells), strict=True))
                 seed = int(row["seed"])
@@ -2589,11 +2552,11 @@ class Run:
         record = {"format": FORMAT, **asdict(config)}
         if path.exists():
             old = Run(self.out)
-            config = old._as_meant(config)
-            if old._is_trained() or not old._differences(config):
-                old._require(config)
+            try:
                 record = old._record | {"seeds": old._seeds_with(config)}
-            else:
+            except UserError:  # other settings, which are welcome if no work would be lost
+                if old._is_trained():
+                    raise
                 old._forget_untrained()
         elif any(self.out.glob("seed-*/epoch-*.pt")):
             raise UserError(f"there are snapshots but no {path}: restore it, or choose a new --out")
@@ -2603,31 +2566,25 @@ class Run:
         _write(path, _json(record))
 
     def _seeds_with(self, config: Config) -> list[int]:
-        """A seed belongs to the run for as long as it has a folder."""
+        """The run's seeds with those of a config, which must otherwise be the folder's."""
+        # In an old folder, a default that has since moved means what it meant then.
+        for format, name, then, now in _MOVED:
+            was_default = self._record["format"] < format and getattr(self.config, name) == then
+            if was_default and getattr(config, name) == now:
+                config = replace(config, **{name: then})
+        self._require(asdict(config))
+
+        # A seed belongs to the run for as long as it has a folder.
         kept = [seed for seed in self.config.seeds if self._folder(seed).exists()]
         return sorted({*kept, *config.seeds})
 
-    def _require(self, config: Config) -> None:
-        differences = self._differences(config)
-        if differences:
-            raise UserError(
-                f"{self.out} was made with {differences}: keep that, or use a new --out"
-            )
-
-    def _differences(self, config: Config) -> str:
-        """How a config differs from the folder's, apart from its seeds."""
-        old, new = asdict(self.config), asdict(config)
-        names = [name for name in old if old[name] != new[name] and name != "seeds"]
-        return ", ".join(f"{_flag(name)} {old[name]} (not {new[name]})" for name in names)
-
-    def _as_meant(self, config: Config) -> Config:
-        """In an old folder, a default that has since moved means what it meant then."""
-        for format, name, then, now in _MOVED:
-            asks_for_default = getattr(config, name) == now
-            was_default = self._record["format"] < format and getattr(self.config, name) == then
-            if asks_for_default and was_default:
-                config = replace(config, **{name: then})
-        return config
+    def _require(self, settings: Results) -> None:
+        """Refuse settings that are not the folder's, apart from the seeds."""
+        ours = asdict(self.config)
+        names = [name for name in settings if name != "seeds" and settings[name] != ours[name]]
+        made = ", ".join(f"{_flag(name)} {ours[name]} (not {settings[name]})" for name in names)
+        if made:
+            raise UserError(f"{self.out} was made with {made}: keep that, or use a new --out")
 
     def _is_trained(self) -> bool:
         """Is there work to lose? Epoch 0 is none, unless it has learned from stills."""
@@ -2759,6 +2716,17 @@ _PATIENCE = 6  # seconds between lines of progress
 _OLDER = "dev_sgd.py has changed since training."
 _Measured = dict[tuple[int, int], Results]  # by seed and epoch
 
+# A rule's situation picks out the training scenes whose falls would teach it. The report counts
+# them as its exposure, since frequency alone could explain an order.
+_SITUATIONS = {
+    "contact": lambda scenes: (scenes["gap"] > 0) | (scenes["lift"] > 0),
+    "type": lambda scenes: (scenes["gap"] == 0) & (scenes["lift"] < 0),
+    "overlap": lambda scenes: (scenes["lift"] == 0) & (scenes["supported"] < 0.5),
+    "shape": lambda scenes: (scenes["lift"] == 0) & (scenes["supported"] >= 0.5),
+}
+for _name in RULES.keys() & _SITUATIONS:
+    RULES[_name] = RULES[_name]._replace(situation=RULES[_name].situation or _SITUATIONS[_name])
+
 
 def train(
     run: Run,
@@ -2800,7 +2768,7 @@ def train(
                 work += config.val_size + config.train_size * (1 if epoch > 0 else config.stills)
 
         # Nothing was refused, so any new seeds join the run, if it still has our settings.
-        Run(run.out)._require(config)
+        Run(run.out)._require(asdict(config))
         run.config = Run(run.out, replace(config, seeds=tuple(run.seeds))).config
         if not jobs:
             return
@@ -3009,16 +2977,12 @@ def _results(run: Run, measured: _Measured, stimuli: Stimuli, device: str) -> Re
     sample = film(scenes)
     held_out = film(validation_scenes(run.config))
 
-    def foresight(seed: int, watch: Callable) -> Results:
-        return _open_loop(watch(run.model(seed, last).to(device)), held_out)
-
-    jobs: list[Callable] = [lambda watch: evaluate(familiarity(sample), stimuli)]
-    jobs += [partial(foresight, seed) for seed in reached]
-    work = len(reached) * run.config.val_size
-    familiar, *open_loop = _in_threads("checking", jobs, work, run.config, device)
+    _say("checking ...")
+    with cpu_settings(run.config):
+        familiar = evaluate(familiarity(sample), stimuli)
+        open_loop = [_open_loop(run.model(seed, last).to(device), held_out) for seed in reached]
     analysis = analyse(table("scores"), table("answers"), familiar, run.config)
 
-    # Exposure is the share of the clips that teach a rule. Frequency alone could explain an order.
     falls = _really_falls(sample).numpy()
     for name, rule in RULES.items():
         exposure = np.mean(rule.situation(scenes) & falls) if rule.situation else None
@@ -3081,7 +3045,7 @@ def _export_stimuli(run: Run, stimuli: Any) -> None:
 
 def _publish(results: Results, pictures: dict[str, bytes], out: Path, subfolder: str) -> Path:
     """Write a report, and return the folder that it went to."""
-    earlier = {"seeds": [], "epochs": [], "rules": {}}
+    earlier: Results = {"seeds": [], "epochs": [], "rules": {}}
     with suppress(UserError):  # there may be none, or it is past reading
         earlier |= _checked_results(out / "results.json")
 
@@ -3618,7 +3582,7 @@ def _dispatch(args: argparse.Namespace) -> None:
         _export_stimuli(run, make_stimuli(run.config.probes))
     if args.command == "all":  # a senseless rule or theory is refused before training, not after
         make_stimuli(1)
-        _check_problems(PROBLEMS)
+        _check_tables(PROBLEMS)
     if args.command in ("train", "all"):
         if args.pool and args.pool < run.config.train_size:
             _say(f"--pool {args.pool} is less than an epoch, and is raised to one")
@@ -3643,17 +3607,14 @@ def _open_run(args: argparse.Namespace) -> Run:
     trained = (out / "config.json").exists() and Run(out)._is_trained()
     if args.command in ("train", "all", "stimuli") and not trained:
         run = Run(out, replace(PRESETS[args.preset], **flags))
-    elif args.command in ("train", "all"):
-        run = Run(out)
-        config = run._as_meant(replace(PRESETS[args.preset], **flags))
-        run._require(config)
-        run.seeds = run._seeds_with(config)  # `train` records new ones, unless it is refused
     else:
         run = Run(out)
-    run._require(replace(run.config, **flags))
+    if args.command in ("train", "all"):  # `train` records any new seeds, unless it is refused
+        run.seeds = run._seeds_with(replace(PRESETS[args.preset], **flags))
+    run._require(flags)
 
     if args.seeds and args.command != "all":  # `all` adds its seeds to the folder's earlier ones
-        run.seeds = sorted(args.seeds)
+        run.seeds = list(Config(seeds=args.seeds).seeds)
     return run
 
 

@@ -3,8 +3,11 @@
 Each is checked against something independent: a closed form, a second method or a planted answer.
 """
 
+import ast
 import base64
+import colorsys
 import errno
+import importlib.util
 import inspect
 import io
 import itertools
@@ -90,13 +93,33 @@ def as_floats(videos):
 
 
 def learning_rates(config, times):
-    optimizer = torch.optim.SGD([torch.zeros(1)], config.lr)
-    for epochs_done in times:
-        d._schedule(optimizer, config, epochs_done)
-        yield optimizer.param_groups[0]["lr"]
+    return [config.lr * d._schedule(config, epochs_done) for epochs_done in times]
 
 
-# ==== Settings
+TINY = d.Config(seeds=(0,), epochs=3, train_size=8, pool=16384, val_size=4, probes=2, batch_size=4)
+FLAGS = "--quick --epochs 3 --train-size 8 --val-size 4 --probes 2 --batch-size 4".split()
+
+
+def cli(*arguments):
+    """The command line, on the CPU unless the arguments say otherwise."""
+    return d.main(["--device", "cpu", *map(str, arguments)])
+
+
+def results_in(folder):
+    return json.loads((folder / "results.json").read_text(), parse_constant=pytest.fail)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """A tiny run, from start to figures, in a folder with an awkward name."""
+    out = tmp_path_factory.mktemp("my résumé Ω") / "run"
+    with pytest.MonkeyPatch.context() as patch:
+        ask_less(patch)
+        assert cli(*FLAGS, "--out", out) == 0
+    return out
+
+
+# ==== Part I: the settings, and the paper
 
 
 def test_the_paper_preset_has_the_papers_numbers():
@@ -114,17 +137,47 @@ def test_two_presets_use_the_papers_optimiser_and_loss(preset):
     assert (config.beta, config.free_nats, config.pixel_variance) == (1, 0, 1)
 
 
-@pytest.mark.parametrize("name", [setting.name for setting in fields(d.Config)])
-def test_every_setting_refuses_nonsense_by_name(name):
-    for value in (-1, math.nan, math.inf, 10**12, "many", None, True, []):
-        with pytest.raises(d.UserError, match="--" + name.replace("_", "-")):
-            d.Config(**{name: value})
+@pytest.fixture
+def part_one(tmp_path):
+    """The file, cut where Part II begins, as a module of its own."""
+    source = (HERE / "dev_sgd.py").read_text(encoding="utf-8")
+    (tmp_path / "paper.py").write_text(source[: source.index("# Part II")], encoding="utf-8")
+    spec = importlib.util.spec_from_file_location("paper", tmp_path / "paper.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
-def test_numpys_numbers_make_the_same_config():
-    config = d.Config(seeds=np.arange(3), epochs=np.int64(10), beta=np.float32(2))
-    plain = d.Config(seeds=(0, 1, 2), epochs=10, beta=2.0)
-    assert json.dumps(asdict(config)) == json.dumps(asdict(plain))
+@pytest.mark.parametrize("optimizer", ["muon", "adam"])
+def test_part_one_alone_gives_the_experiments_slopes(optimizer, part_one, few_questions, capsys):
+    config = replace(TINY, seeds=(4,), optimizer=optimizer)
+    slopes = part_one.replicate(part_one.Config(**asdict(config)), 4, "cpu")
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split("  loss ")[0] for line in lines] == [f"seed 4  epoch {i}/3" for i in "123"]
+
+    rules = d.experiment(config, "cpu")["rules"]
+    assert slopes == {name: rule["slope"][0] for name, rule in rules.items()}
+    assert capsys.readouterr().out.splitlines() == lines
+    for name, rule in rules.items():
+        assert slopes[name] == pytest.approx(np.polyfit([1, 2, 3], rule["delta_kl"][0][1:], 1)[0])
+
+
+def test_part_one_needs_no_name_from_further_down(part_one):
+    tree = ast.parse(Path(part_one.__file__).read_text(encoding="utf-8"))
+    names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    local = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    local |= {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
+    assert not ({node.id for node in names} - local) & (vars(d).keys() - vars(part_one).keys())
+    assert next(node.name for node in tree.body if isinstance(node, ast.FunctionDef)) == "replicate"
+
+
+@pytest.mark.parametrize(
+    "settings, cause",
+    [({"stills": 2}, "stills"), ({"seeds": [3]}, "its `seed`, 0"), ({"optimizer": "adma"}, "adma")],
+)
+def test_replicate_refuses_what_it_cannot_honour(settings, cause, part_one):
+    with pytest.raises(part_one.UserError, match=cause):
+        part_one.replicate(part_one.Config(**asdict(TINY) | settings))
 
 
 # ==== 1. Scenes
@@ -146,18 +199,32 @@ def test_a_senseless_range_is_refused_by_name(name, limits):
         d.sample_scenes(1, ranges={name: limits})
 
 
-@pytest.mark.parametrize("stacks, floating", [(0.8, 0.1), (1.0, 0.0)])
-def test_the_training_mix_is_the_one_asked_for(stacks, floating):
-    config = d.Config(pool=2000, stacks=stacks)
+@pytest.mark.parametrize(
+    "settings, stacks, floating, hovering",
+    [({}, 0.7, 0.1, 0.1), ({"stacks": 1}, 1, 0, 0), ({"stacks": 0.8, "hovering": 0}, 0.8, 0.1, 0)]
+    + [({"stacks": 0.1, "hovering": 1}, 0.1, 0, 0.9)],
+)
+def test_the_training_mix_is_the_one_asked_for(settings, stacks, floating, hovering):
+    config = d.Config(pool=2000, **settings)
     scenes = d.training_scenes(config)
     assert np.mean(scenes["lift"] == 0) == pytest.approx(stacks)
     assert np.mean(scenes["gap"] > 0) == pytest.approx(floating)
+    assert np.mean((scenes["gap"] == 0) & (scenes["lift"] < 0)) == pytest.approx(floating)
+    assert np.mean((scenes["gap"] == 0) & (scenes["lift"] > 0)) == pytest.approx(hovering)
     assert np.mean(scenes["l_shaped"] > 0) == pytest.approx(0.5, abs=0.05)
 
     # Half of the stacks are close calls on purpose, and 0.4 in 1.1 of the others by chance.
     close_calls = np.mean(abs(scenes["supported"] - 0.5) < 0.2)
     assert close_calls == pytest.approx(stacks * (1 + 0.4 / 1.1) / 2, abs=0.03)
     assert not set(scenes["lower_width"]) & set(d.validation_scenes(config)["lower_width"])
+
+
+def test_any_mix_has_as_many_scenes_as_asked_for():
+    rng = np.random.default_rng(0)
+    for n in range(1, 200):
+        stacks, hovering = rng.integers(11, size=2) / 10
+        config = d.Config(val_size=n, stacks=stacks, hovering=hovering)
+        assert len(d.validation_scenes(config)) == n
 
 
 # ==== 2. Physics
@@ -350,6 +417,25 @@ def test_blocks_never_leave_the_picture_and_the_wall_is_gray(world):
     assert top_row.unique().tolist() == pytest.approx([0.9])
 
 
+def test_the_floor_and_both_blocks_are_where_the_scene_says_in_its_colours():
+    scenes = d.sample_scenes(20, 3, SQUARE | d.ON_TOP)
+    for scene, picture in zip(scenes, d.draw(d.film(scenes))[:, 0]):
+        aim = np.sign(scene["side"]) * 0.8 + scene["pan_x"] + 1j * (1.4 + scene["pan_y"])
+        lower = colorsys.hsv_to_rgb(scene["hue"], 0.85, 0.8)
+        upper = colorsys.hsv_to_rgb((scene["hue"] + scene["hue_step"]) % 1, 0.85, 0.8)
+        points = {
+            -0.2j: (0.7, 0.7, 0.7),
+            np.sign(scene["side"]) * 2 + 0.2j: (0.9, 0.9, 0.9),
+            0.2j: lower,
+            (scene["lower_height"] - 0.15) * 1j: lower,
+            centroid_and_inertia(outline(scene))[0]: upper,
+        }
+        for point, colour in points.items():
+            seen = (point - aim) * 16 * scene["zoom"] * np.exp(1j * scene["roll"])
+            pixel = picture[:, round(31.5 - seen.imag), round(31.5 + seen.real)]
+            assert pixel.tolist() == pytest.approx(colour, abs=1e-5)
+
+
 def test_whatever_the_sizes_the_block_that_is_simulated_is_the_one_that_is_drawn():
     odd = {"base": (0.5, 1), "foot": (0.2, 0.6), "column": (0.3, 1), "height": (0.15, 0.6)}
     scenes = d.sample_scenes(40, 1, L | d.FLOATING | odd | {"gap": 0.2})
@@ -464,7 +550,6 @@ def test_a_probes_videos_differ_only_in_what_the_upper_block_does(name, stimuli)
         (d.Rule(4, d.FLOATING, {}), "does not stay in its control"),
         (d.Rule(4, {"lift": -0.3, "supported": 0.5}, d.ON_TOP), "starts inside something"),
         (d.Rule(4, d.FLOATING | {"lift": 5}, d.ON_TOP), "starts out of sight"),
-        (d.Rule("four", d.FLOATING, d.ON_TOP), "number of months"),
     ],
 )
 def test_a_rule_that_makes_no_sense_is_refused(rule, cause, monkeypatch):
@@ -564,6 +649,79 @@ def test_the_prior_at_a_frame_does_not_depend_on_that_frame(model, video):
     assert same == [True] * 10 + [False] * 10
 
 
+@pytest.mark.parametrize("cut", ["inlet", "memory"])
+def test_gradients_reach_back_through_time_by_either_path(cut, model, video):
+    """With the way through s shut, they must come through h, and the other way round."""
+    if cut == "inlet":
+        model.inlet.register_forward_pre_hook(lambda layer, inputs: inputs[0].detach())
+    else:
+        model.gru.register_forward_pre_hook(lambda layer, inputs: (inputs[0], inputs[1].detach()))
+
+    memories = []
+    model.gru.register_forward_hook(lambda layer, inputs, output: memories.append(output))
+    _, surprise = model.observe(model.encode(video[:, :4]))
+    (reached,) = torch.autograd.grad(surprise[:, 3].sum(), memories[0], allow_unused=True)
+    assert reached is not None and reached.abs().max() > 0
+
+
+def test_the_posterior_heeds_both_the_memory_and_the_frame(model, video):
+    features = model.encode(video[:1, :6])
+    other_past, other_frame = features.clone(), features.clone()
+    other_past[:, :5] *= -1
+    other_frame[:, 5] *= -1
+    code, *others = (model.observe(f)[0][0, 5, 200:] for f in (features, other_past, other_frame))
+    assert all((code - other).abs().max() > 1e-4 for other in others)
+
+
+@pytest.mark.parametrize("frame", range(4))
+def test_predicting_watches_every_held_frame(frame, model, video):
+    held, other = video[:, :4], video[:, :4].clone()
+    other[:, frame] = 0
+    assert not torch.equal(model.predict(held)[:, 4], model.predict(other)[:, 4])
+
+
+@pytest.mark.parametrize(
+    "frames", [[0], [19, 3], np.array([0]), np.array([3, 19]), torch.tensor([0]), range(2), 0, [-1]]
+)
+def test_only_the_frames_asked_for_are_imagined(frames, model, video):
+    model.decoder[-1].weight.data *= 100  # so that the frames differ
+    for imagine in (model.imagine, model.predict):
+        wanted = imagine(video)[:, np.ravel(frames)]
+        given = imagine(video, only_frames=frames)
+        assert given.shape == wanted.shape and torch.allclose(given, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("frames", [[], [20], [1.5], [True, False], "last"])
+def test_frames_that_do_not_exist_are_refused(frames, model, video):
+    with pytest.raises(d.UserError, match="only_frames"):
+        model.imagine(video, only_frames=frames)
+
+
+class OwnCell(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = torch.nn.Linear(d.WIDTH + d.H_SIZE, d.H_SIZE)
+
+    def forward(self, x, h):
+        return self.mix(torch.cat([x, h], dim=1)).tanh()
+
+
+def test_a_model_with_a_students_layers_trains_and_is_measured(model, stimuli, few_questions):
+    model.gru = OwnCell()
+    model.encoder.append(torch.nn.BatchNorm1d(d.WIDTH))
+    batches = []
+    model.encoder[-1].register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
+
+    before = weights(model.gru)
+    at_rest = d.film(d.sample_scenes(3, ranges=d.ON_TOP))  # each has only one distinct frame
+    train_epoch(model, d.Config(train_size=3, batch_size=2), at_rest)
+    assert batches == [40, 20]
+    assert not torch.equal(weights(model.gru), before)
+
+    assert np.isfinite(d.evaluate(model.surprise, stimuli)["shape"]["delta_kl"])
+    assert d.ask(model.predict)["falls"].keys() == d.PROBLEMS.keys()
+
+
 def test_imagining_is_blind_to_later_frames(model, video):
     later, earlier = video.clone(), video.clone()
     later[:, 2:] = 0
@@ -631,19 +789,6 @@ def test_one_patch_paints_the_half_of_the_picture_that_its_edge_marks():
     assert red[:, :32].min() > 0.98
     assert red[:, 32:].max() < 1e-3
     assert green.abs().max() == 0
-
-
-def test_the_residual_networks_have_the_papers_layers():
-    model = d.RSSM("residual").to("meta")
-    shapes = []
-    for block in model.modules():
-        if isinstance(block, d._Residual):
-            block.register_forward_hook(lambda layer, inputs, out: shapes.append(out.shape[1:3]))
-    assert model.encoder(torch.zeros(1, 3, 64, 64, device="meta")).shape == (1, 512)
-    assert model.decoder(torch.zeros(1, 220, device="meta")).shape == (1, 3, 64, 64)
-
-    stages = [(64, 32), (128, 16), (128, 8), (256, 4), (256, 2)]  # channels, and pixels across
-    assert shapes == [stage for stage in stages + stages[::-1] for _ in range(2)]
 
 
 # ==== 6. Learning
@@ -756,38 +901,6 @@ def test_a_huge_gradient_is_cut_down_to_size(model):
     assert gradient(model).double().norm().item() == pytest.approx(1000, rel=1e-3)
 
 
-@pytest.mark.parametrize("shape", [(20, 50), (50, 20)])
-def test_muon_keeps_the_directions_and_evens_out_the_singular_values(shape):
-    torch.manual_seed(0)
-    u, _, vt = torch.linalg.svd(torch.randn(shape), full_matrices=False)
-    momentum = u @ torch.diag(torch.logspace(0, -2, 20)) @ vt
-    step = u.T @ d._evened_out(momentum, mixed=False) @ vt.T / (0.2 * 50**0.5)
-    assert torch.allclose(step, step.diag().diag(), atol=1e-3)
-    assert 0.6 < step.diag().min() < step.diag().max() < 1.3
-
-
-def test_muon_follows_nesterovs_momentum_for_matrices_and_is_adam_for_the_rest():
-    torch.manual_seed(0)
-    matrix, output, bias = torch.zeros(5, 8), torch.zeros(3, 4), torch.zeros(5)
-    twins = [output.clone(), bias.clone()]
-    muon = d.Muon([{"params": [matrix, bias]}, {"params": [output], "muon": False}], lr=0.1)
-    adam = torch.optim.Adam(twins, lr=0.1, betas=(0.95, 0.95))
-
-    momentum = 0
-    for _ in range(3):
-        matrix.grad = torch.randn(5, 8)
-        for weight, twin in zip((output, bias), twins):
-            weight.grad = twin.grad = torch.randn_like(weight)
-        before = matrix.clone()
-        muon.step()
-        adam.step()
-
-        momentum = 0.95 * momentum + matrix.grad
-        direction = d._evened_out(matrix.grad + 0.95 * momentum, mixed=False)
-        assert torch.allclose(matrix, before - 0.1 * direction, atol=1e-4)
-    assert torch.allclose(output, twins[0], atol=1e-6) and torch.allclose(bias, twins[1], atol=1e-6)
-
-
 @pytest.mark.parametrize("optimizer", ["muon", "adam", "sgd"])
 def test_a_step_moves_every_weight_against_its_gradient_unless_it_is_frozen(model, optimizer):
     model.inlet.requires_grad_(False)
@@ -835,9 +948,7 @@ def test_a_network_learns_that_one_block_falls_and_another_stays():
     assert (resting - video[1, -1]).norm() < 0.7 * (resting - video[0, -1]).norm()
 
 
-def test_two_epochs_show_each_clip_of_their_pool_once(model, monkeypatch):
-    config = d.Config(train_size=5, batch_size=2, pool=10)
-    pool = d.film(d.training_scenes(config))
+def note_the_clips_shown(patch):
     shown = []
     draw = d.draw
 
@@ -845,10 +956,89 @@ def test_two_epochs_show_each_clip_of_their_pool_once(model, monkeypatch):
         shown.extend(clips.room[:, 0, 0].tolist())  # no two clips have the same camera
         return draw(clips)
 
-    monkeypatch.setattr(d, "draw", noted)
+    patch.setattr(d, "draw", noted)
+    return shown
+
+
+def test_two_epochs_show_each_clip_of_their_pool_once(model, monkeypatch):
+    config = d.Config(train_size=5, batch_size=2, pool=10)
+    pool = d.film(d.training_scenes(config))
+    shown = note_the_clips_shown(monkeypatch)
     train_epoch(model, config, pool, epoch=1)
     train_epoch(model, config, pool, epoch=2)
     assert sorted(shown) == sorted(pool.room[:, 0, 0].tolist())
+
+
+def test_each_pass_over_the_same_clips_takes_them_in_a_new_order(model, monkeypatch):
+    config, pool = d.Config(train_size=8, batch_size=8), d.film(d.sample_scenes(8))
+    shown = note_the_clips_shown(monkeypatch)
+    train_epoch(model, config, pool, epoch=1)
+    train_epoch(model, config, pool, epoch=2)
+    assert shown[:8] != shown[8:] and sorted(shown[:8]) == sorted(shown[8:])
+
+
+def test_two_sets_of_clips_that_are_joined_are_met_mixed(model, monkeypatch):
+    scenes = [d.sample_scenes(200, i, {"side": side}) for i, side in enumerate((1, -1))]
+    shown = note_the_clips_shown(monkeypatch)
+    train_epoch(model, d.Config(train_size=48), d.film(np.concatenate(scenes)))
+    assert 0.3 < np.mean(np.array(shown) > 0) < 0.7
+
+
+def test_a_rate_that_the_user_sets_between_epochs_is_the_one_used(model):
+    config, clips = d.Config(train_size=2, batch_size=2), d.film(d.sample_scenes(2))
+    optimizer = d.make_optimizer(model, config)
+    d.train_epoch(model, optimizer, clips, config, epoch=1)
+    for group in optimizer.param_groups:
+        assert group["lr"] == config.lr and "initial_lr" not in group
+        group["lr"] = 0
+
+    before = weights(model)
+    d.train_epoch(model, optimizer, clips, config, epoch=2)
+    assert torch.equal(weights(model), before)
+
+
+def test_with_no_schedule_a_torch_scheduler_has_its_way(model):
+    config = d.Config(train_size=2, batch_size=2, schedule="none")
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.5)
+    for epoch, rate in ((1, 1e-4), (2, 5e-5)):
+        before = weights(model)
+        d.train_epoch(model, optimizer, d.film(d.sample_scenes(2)), config, epoch=epoch)
+        assert torch.allclose(weights(model), before - rate * gradient(model), atol=1e-6)
+        scheduler.step()
+
+
+def test_a_layer_that_the_optimiser_does_not_know_is_named(model):
+    config, clips = d.Config(train_size=2, batch_size=2), d.film(d.sample_scenes(2))
+    optimizer = d.make_optimizer(model, config)
+    model.encoder.append(torch.nn.LayerNorm(d.WIDTH))
+    with pytest.warns(UserWarning, match=r"encoder.7.\w+ would never learn"):
+        d.train_epoch(model, optimizer, clips, config)
+
+    optimizer = d.make_optimizer(model, config)
+    model.gru = OwnCell()
+    with pytest.raises(d.UserError, match="gru.mix.weight would never learn"):
+        d.train_epoch(model, optimizer, clips, config)
+
+
+def test_the_seed_decides_a_students_dropout_too(monkeypatch):
+    add_dropout_and_batch_norm(monkeypatch)
+    config, trained = d.Config(train_size=2, batch_size=2), []
+    for callers_seed in (1, 2):
+        state = torch.manual_seed(callers_seed).get_state()
+        model = d.make_model(config, device="cpu")
+        train_epoch(model, config, d.film(d.sample_scenes(2)))
+        trained.append(weights(model))
+        assert torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(*trained)
+
+
+@pytest.mark.parametrize("loss", [1e8, math.inf, math.nan])
+def test_an_epoch_that_diverges_is_an_error(loss, model, monkeypatch):
+    elbo = d.elbo
+    monkeypatch.setattr(d, "elbo", lambda *arguments: elbo(*arguments) - loss)
+    with pytest.raises(d.UserError, match="diverged in epoch 1.*lower --lr"):
+        train_epoch(model, d.Config(train_size=2, batch_size=2), d.film(d.sample_scenes(2)))
 
 
 @pytest.fixture
@@ -877,7 +1067,146 @@ def test_the_papers_batch_fits_a_16_gb_card_even_in_float32(meta):
     assert 2e9 < sum(x.numel() * x.element_size() for x in kept.values()) < 10e9
 
 
-# ==== 8. Familiarity
+# ==== 7. Regression
+
+
+def test_the_regression_solves_the_normal_equations():
+    surprise = planted([[5, 9, 13, 17]])
+    rule = d.analyse(surprise)["rules"]["type"]
+    y = (surprise[0, 1:, 1, :, 1] - surprise[0, 1:, 1, :, 0]).mean(axis=1)
+    x = np.stack([np.ones(30), np.arange(1, 31)], axis=1)
+
+    intercept, slope = np.linalg.solve(x.T @ x, x.T @ y)
+    line = x @ [intercept, slope]
+    covariance = np.linalg.inv(x.T @ x) * ((y - line) ** 2).sum() / 28
+    stderr = covariance[1, 1] ** 0.5
+    width = 2.048407 * np.sqrt(np.diag(x @ covariance @ x.T))  # t(28), from a table
+    assert rule["intercept"] + rule["slope"] == pytest.approx([intercept, slope])
+    assert rule["stderr"] == pytest.approx([stderr])
+    assert rule["p"] == pytest.approx([2 * scipy.stats.t.sf(slope / stderr, 28)], rel=1e-6, abs=0)
+    assert np.allclose(rule["band"][0], [line - width, line + width], atol=1e-5)
+
+
+# ==== 8. Checks, speed and alternatives
+
+
+@pytest.mark.parametrize("name", [setting.name for setting in fields(d.Config)])
+def test_every_setting_refuses_nonsense_by_name(name):
+    for value in (-1, math.nan, math.inf, 10**12, "many", None, True, []):
+        with pytest.raises(d.UserError, match="--" + name.replace("_", "-")):
+            d.Config(**{name: value})
+
+
+def test_numpys_numbers_make_the_same_config():
+    config = d.Config(seeds=np.arange(3), epochs=np.int64(10), beta=np.float32(2))
+    plain = d.Config(seeds=(0, 1, 2), epochs=10, beta=2.0)
+    assert json.dumps(asdict(config)) == json.dumps(asdict(plain))
+
+
+def test_a_card_is_named_by_its_number_so_that_other_threads_use_the_same(monkeypatch):
+    on_the_chosen_card = SimpleNamespace(item=lambda: 1, device=torch.device("cuda:1"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", lambda size, device: on_the_chosen_card)
+    assert d._checked_device(None) == d._checked_device("cuda") == "cuda:1"
+
+
+@pytest.mark.parametrize("flushing", [False, True])
+def test_the_callers_threads_and_denormals_are_put_back(flushing, two_threads):
+    def flushes():
+        return (torch.tensor(1e-30) * 1e-10).item() == 0
+
+    with d.cpu_settings(d.PRESETS["paper"]):  # to put back the other tests' own
+        possible = torch.set_flush_denormal(flushing)
+        with d.cpu_settings(TINY):
+            assert (torch.get_num_threads(), flushes()) == (1, possible)
+        assert (torch.get_num_threads(), flushes()) == (2, flushing and possible)
+
+
+def test_the_residual_networks_have_the_papers_layers():
+    model = d.RSSM("residual").to("meta")
+    shapes = []
+    for block in model.modules():
+        if isinstance(block, d._Residual):
+            block.register_forward_hook(lambda layer, inputs, out: shapes.append(out.shape[1:3]))
+    assert model.encoder(torch.zeros(1, 3, 64, 64, device="meta")).shape == (1, 512)
+    assert model.decoder(torch.zeros(1, 220, device="meta")).shape == (1, 3, 64, 64)
+
+    stages = [(64, 32), (128, 16), (128, 8), (256, 4), (256, 2)]  # channels, and pixels across
+    assert shapes == [stage for stage in stages + stages[::-1] for _ in range(2)]
+
+
+@pytest.mark.parametrize("shape", [(20, 50), (50, 20)])
+def test_muon_keeps_the_directions_and_evens_out_the_singular_values(shape):
+    torch.manual_seed(0)
+    u, _, vt = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    momentum = u @ torch.diag(torch.logspace(0, -2, 20)) @ vt
+    step = u.T @ d._evened_out(momentum, mixed=False) @ vt.T / (0.2 * 50**0.5)
+    assert torch.allclose(step, step.diag().diag(), atol=1e-3)
+    assert 0.6 < step.diag().min() < step.diag().max() < 1.3
+
+
+def test_muon_follows_nesterovs_momentum_for_matrices_and_is_adam_for_the_rest():
+    torch.manual_seed(0)
+    matrix, output, bias = torch.zeros(5, 8), torch.zeros(3, 4), torch.zeros(5)
+    twins = [output.clone(), bias.clone()]
+    muon = d.Muon([{"params": [matrix, bias]}, {"params": [output], "muon": False}], lr=0.1)
+    adam = torch.optim.Adam(twins, lr=0.1, betas=(0.95, 0.95))
+
+    momentum = 0
+    for _ in range(3):
+        matrix.grad = torch.randn(5, 8)
+        for weight, twin in zip((output, bias), twins):
+            weight.grad = twin.grad = torch.randn_like(weight)
+        before = matrix.clone()
+        muon.step()
+        adam.step()
+
+        momentum = 0.95 * momentum + matrix.grad
+        direction = d._evened_out(matrix.grad + 0.95 * momentum, mixed=False)
+        assert torch.allclose(matrix, before - 0.1 * direction, atol=1e-4)
+    assert torch.allclose(output, twins[0], atol=1e-6) and torch.allclose(bias, twins[1], atol=1e-6)
+
+
+# ==== Part II: the whole experiment
+
+
+def test_the_experiments_text_runs_on_public_names_and_gives_the_command_lines_numbers(
+    finished, few_questions
+):
+    notebook = {}
+    exec("from dev_sgd import *\n" + inspect.getsource(d.experiment), notebook)
+    assert notebook["experiment"] is not d.experiment
+
+    saved = results_in(finished)
+    for rule in saved["rules"].values():
+        del rule["exposure"]
+    results = notebook["experiment"](TINY, "cpu")
+    assert results == {key: saved[key] for key in results}
+    assert {"rules", "predictions", "familiarity", "config"} <= results.keys()
+
+
+def test_sgd_after_stills_is_the_same_in_memory_and_stopped_in_a_folder(out, tmp_path):
+    config = replace(TINY, optimizer="sgd", lr=1e-4, stills=1)
+    run = d.Run(tmp_path / "sgd", config)
+    d.train(run, "cpu", until=1)
+    d.train(run, "cpu")
+    assert run.losses(0)[1, 0] < d.Run(out).losses(0)[1, 0]  # at epoch 0 it has learned
+
+    saved, results = d.report(run, device="cpu"), d.experiment(config, "cpu")
+    assert saved["rules"]["type"]["delta_kl"] == results["rules"]["type"]["delta_kl"]
+
+
+def test_the_experiment_takes_the_card_if_there_is_one(monkeypatch):
+    def no_card(*sizes, device):
+        raise RuntimeError("no driver")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", no_card)
+    with pytest.raises(d.UserError, match="--device cuda .*no driver"):
+        d.experiment(TINY)
+
+
+# ==== 9. Familiarity
 
 
 def test_familiarity_is_the_distance_to_the_25th_nearest_sketch_and_is_blind_to_time(video):
@@ -895,15 +1224,16 @@ def test_familiarity_is_the_distance_to_the_25th_nearest_sketch_and_is_blind_to_
     assert torch.allclose(observer(video.flip(1)), observer(video).flip(1), rtol=1e-3)
 
 
-# ==== 9 and 10. Predictions, and learning to see
+# ==== 10. Predictions
 
-BABIES = {  # does the block fall in: contact, type, overlap, shape, resting, balanced?
-    "stays": [0, 0, 0, 0, 0, 0],
-    "contact": [1, 0, 0, 0, 0, 0],
-    "type": [1, 1, 0, 0, 0, 0],
-    "overlap": [1, 1, 1, 0, 0, 1],
-    "shape": [1, 1, 1, 1, 0, 0],
+BABIES = {  # does the block fall in: contact, type, overlap, shape, resting, balanced, hovering?
+    "stays": [0, 0, 0, 0, 0, 0, 0],
+    "contact": [1, 0, 0, 0, 0, 0, 1],
+    "type": [1, 1, 0, 0, 0, 0, 1],
+    "overlap": [1, 1, 1, 0, 0, 1, 1],
+    "shape": [1, 1, 1, 1, 0, 0, 1],
 }
+ANSWERS = BABIES | {"middle": [1, 1, 1, 1, 0, 0, 0]}
 
 
 def question_scenes():
@@ -938,15 +1268,17 @@ def planted_predictor(theory, way=0.9):
         clips = d.film(scenes)
         expects_fall = {
             "stays": np.zeros(len(scenes), dtype=bool),
-            "contact": scenes["gap"] > 0,
-            "type": scenes["supported"] == 0,
-            "overlap": scenes["supported"] < 0.5,
+            "contact": (scenes["gap"] > 0) | (scenes["lift"] > 0),
+            "type": scenes["lift"] != 0,
+            "overlap": (scenes["lift"] != 0) | (scenes["supported"] < 0.5),
+            "middle": abs(d.simulate(scenes)[:, 0, 0]) > scenes["lower_width"] / 2,
             "shape": d._really_falls(clips).numpy(),
         }
         # It makes its own fall: sideways off the support, and down.
         drop = (clips.poses[:, 0, 1] - clips.poses[:, -1, 1]).numpy()
         drop = np.where(drop > 2, drop, 16 * scenes["lower_height"] * scenes["zoom"])
-        fall = np.stack([10 * np.sign(scenes["side"]), -way * drop, 0 * drop], axis=1)
+        sideways = np.where(scenes["supported"] >= 1, 0, 10 * np.sign(scenes["side"]))
+        fall = np.stack([sideways, -way * drop, 0 * drop], axis=1)
         poses = clips.poses[:, [0] * 20]
         poses[:, 4:] += torch.tensor(fall * expects_fall[theory][:, None])[:, None]
         return clips._replace(poses=poses)
@@ -964,7 +1296,7 @@ def whole_videos(ends):
 
 
 @pytest.mark.parametrize("blur", [0, 2])
-@pytest.mark.parametrize("theory", BABIES)
+@pytest.mark.parametrize("theory", ANSWERS)
 def test_a_planted_theory_comes_out_as_planted(theory, blur):
     ends = planted_predictor(theory)
 
@@ -973,7 +1305,75 @@ def test_a_planted_theory_comes_out_as_planted(theory, blur):
 
     answer = d.ask(predictor)
     assert answer["theory"] == theory
-    assert list(answer["falls"].values()) == pytest.approx(BABIES[theory], abs=0.1 if blur else 0)
+    assert list(answer["falls"].values()) == pytest.approx(ANSWERS[theory], abs=0.1 if blur else 0)
+    assert answer["draws_gap"] == 1
+
+
+@pytest.mark.parametrize("share_drawn, seen", [(0, 0), (0.4, 0), (0.6, 1), (1, 1)])
+def test_a_gap_that_is_not_seen_is_told_from_a_block_that_is_left_hanging(share_drawn, seen):
+    def hangs(scenes):
+        hovering = (scenes["lift"] > 0) & (scenes["supported"] >= 1)
+        lowered = scenes.copy()
+        lowered["lift"][hovering] *= share_drawn
+        clips = d.film(lowered)
+        clips.poses[hovering] = clips.poses[hovering, :1]
+        return clips
+
+    answer = ask(oracle(hangs))
+    assert (answer["theory"], answer["falls"]["hovering"]) == ("middle", 0)
+    assert answer["draws_gap"] == seen
+
+
+def test_each_scenes_answer_is_given_in_the_order_of_the_questions():
+    def only_to_the_right(scenes):
+        clips = d.film(scenes)
+        clips.poses[scenes["side"] < 0] = clips.poses[scenes["side"] < 0, :1]
+        return clips
+
+    answer = ask(oracle(only_to_the_right))
+    assert list(answer["fell"]) == list(d.PROBLEMS)
+    for name in ("contact", "shape", "hovering"):
+        on_the_right = d.make_questions()[name].room[:, 0, 0] < 0  # the camera looks that way
+        assert answer["fell"][name] == on_the_right.tolist()
+        assert 0 < np.mean(answer["fell"][name]) == answer["falls"][name] < 1
+    assert "fell" not in json.dumps(d.analyse(planted([[3, 6, 9, 12]]), [[answer] * 31]))
+
+
+@pytest.mark.parametrize(
+    "edit, cause",
+    [
+        (lambda patch: patch.setitem(d.THEORIES, "mine", ["contcat"]), "'mine'.*'contcat'"),
+        (lambda patch: patch.setitem(d.THEORIES, "mine", "contact"), "'mine'"),
+        (lambda patch: patch.delitem(d.PROBLEMS, "type"), "'type', which is not in PROBLEMS"),
+        (lambda patch: patch.delitem(d.PROBLEMS, "hovering"), "'hovering', which is not in"),
+        (lambda patch: patch.delitem(d.PROBLEMS, "resting"), "'resting', which is not in"),
+        (lambda patch: patch.delitem(d.THEORIES, "type"), "STAGES has 'type'"),
+        (lambda patch: patch.setitem(d.PROBLEMS, "late", d.ON_TOP), "'late' was not asked"),
+        (lambda patch: patch.setitem(d.RULES, "a/b", d.RULES["type"]), "'a/b'.*slash"),
+        (lambda patch: patch.setitem(d.RULES, "x", d.Rule("four", {}, {})), "'x': its months"),
+    ],
+)
+def test_a_slip_in_the_tables_is_refused_by_name(edit, cause, model, few_questions, monkeypatch):
+    questions, answers = d.make_questions(), [developer("shape")]
+    for table in ("RULES", "PROBLEMS", "THEORIES"):  # copies, so that the order is put back too
+        monkeypatch.setattr(d, table, dict(getattr(d, table)))
+    edit(monkeypatch)
+    with pytest.raises(d.UserError, match=cause):
+        d.ask(model.predict, questions)
+    with pytest.raises(d.UserError, match=cause):
+        d.analyse(np.zeros((1, 31, len(d.RULES), 2, 3)), answers)
+
+
+def test_a_predictors_own_error_is_not_lost(few_questions):
+    calls = []
+
+    def faulty(held, only_frames=None):
+        calls.append(only_frames)
+        raise TypeError("my own mistake")
+
+    with pytest.raises(TypeError, match="my own mistake"):
+        d.ask(faulty)
+    assert calls == [[3, 19]]
 
 
 def test_tipping_points_are_the_centres_of_mass_or_a_half_for_a_baby():
@@ -1014,12 +1414,12 @@ def test_a_perfect_predictor_on_another_scale_is_refused():
 
 
 def test_a_problem_that_no_stage_speaks_of_is_reported_apart_with_its_truth(monkeypatch):
-    monkeypatch.setitem(d.PROBLEMS, "drop", d.ON_TOP | {"lift": (0.4, 0.6)})
+    monkeypatch.setitem(d.PROBLEMS, "drop", d.ON_TOP | {"lift": (0.4, 0.6), "supported": 0.9})
 
     def lets_it_hang(scenes):
         clips = d.film(scenes)
-        hovering = (scenes["lift"] > 0) & (scenes["supported"] >= 1)
-        clips.poses[hovering] = clips.poses[hovering, :1]
+        dropped = (scenes["lift"] > 0) & (scenes["supported"] == 0.9)
+        clips.poses[dropped] = clips.poses[dropped, :1]
         return clips
 
     wrong, right = ask(oracle(lets_it_hang)), ask(oracle(d.film))
@@ -1029,7 +1429,7 @@ def test_a_problem_that_no_stage_speaks_of_is_reported_apart_with_its_truth(monk
     results = d.analyse(planted([[3, 6, 9, 12]] * 2), [[wrong] * 31, [right] * 31])
     assert results["predictions"]["wrong_at_end"] == [["drop"], []]
     text = " ".join(d.summarise(results).split())
-    assert "1 of 2 seeds get all 7 problems right" in text
+    assert "1 of 2 seeds get all 8 problems right" in text
     assert "'drop': 50% of those blocks are expected to fall, and 100% do" in text
 
     monkeypatch.setitem(d.THEORIES, "grown up", [*d.THEORIES["shape"], "drop"])
@@ -1101,9 +1501,12 @@ def test_a_predictor_may_ignore_the_frames_that_are_wanted(few_questions):
         d.ask(perfect)
 
 
+# ==== 11. Learning to see
+
+
 def test_stills_are_moments_of_the_clips_in_which_nothing_moves(model, monkeypatch):
     lessons = []
-    monkeypatch.setattr(d, "train_epoch", lambda *arguments: lessons.append(arguments))
+    monkeypatch.setattr(d, "train_epoch", lambda *arguments: lessons.append(arguments) or 0)
     clips = d.film(d.sample_scenes(50, 1, d.FLOATING))
     d.learn_to_see(model, clips, d.Config())
     assert lessons == []
@@ -1118,7 +1521,7 @@ def test_stills_are_moments_of_the_clips_in_which_nothing_moves(model, monkeypat
     assert len(moments.int().argmax(dim=1).unique()) > 5
 
 
-# ==== 7 and 11. Regression and verdicts
+# ==== 12. Verdicts
 
 
 def planted(onsets, control_onsets=None, sizes=(20, 20, 20, 20)):
@@ -1135,28 +1538,11 @@ def developer(*theories, error=0.0):
     """What `ask` would say over 31 epochs, of one who holds these theories for 5 epochs each."""
     answers = []
     for epoch in range(31):
-        ideal = BABIES[theories[min(epoch // 5, len(theories) - 1)]]
+        ideal = ANSWERS[theories[min(epoch // 5, len(theories) - 1)]]
         falls = {name: abs(share - error) for name, share in zip(d.PROBLEMS, ideal)}
         points = {"square": 0.5, "outward L": 0.6, "inward L": 0.4}
         answers.append({"falls": falls, "tipping_points": points, "draws_block": True})
     return answers
-
-
-def test_the_regression_solves_the_normal_equations():
-    surprise = planted([[5, 9, 13, 17]])
-    rule = d.analyse(surprise)["rules"]["type"]
-    y = (surprise[0, 1:, 1, :, 1] - surprise[0, 1:, 1, :, 0]).mean(axis=1)
-    x = np.stack([np.ones(30), np.arange(1, 31)], axis=1)
-
-    intercept, slope = np.linalg.solve(x.T @ x, x.T @ y)
-    line = x @ [intercept, slope]
-    covariance = np.linalg.inv(x.T @ x) * ((y - line) ** 2).sum() / 28
-    stderr = covariance[1, 1] ** 0.5
-    width = 2.048407 * np.sqrt(np.diag(x @ covariance @ x.T))  # t(28), from a table
-    assert rule["intercept"] + rule["slope"] == pytest.approx([intercept, slope])
-    assert rule["stderr"] == pytest.approx([stderr])
-    assert rule["p"] == pytest.approx([2 * scipy.stats.t.sf(slope / stderr, 28)], rel=1e-6, abs=0)
-    assert np.allclose(rule["band"][0], [line - width, line + width], atol=1e-5)
 
 
 def test_an_onset_needs_three_passes_in_a_row():
@@ -1244,11 +1630,23 @@ def test_the_summary_gives_the_interval_over_seeds_and_the_onsets():
     low, high = scipy.stats.ttest_1samp(
         results["rules"]["contact"]["slope"], 0
     ).confidence_interval()
-    _, contact, _, _, shape, note, *_ = d.summarise(results).splitlines()
+    _, contact, _, _, shape, _, note, *_ = d.summarise(results).splitlines()
     assert float(contact.split()[3]) == pytest.approx((high - low) / 2, rel=0.05)
     assert contact.endswith(" 4 7") and shape.endswith(" never never")
     assert "interval over seeds" in note
     assert "This is one seed" in d.summarise(d.analyse(seeds[0]))
+
+
+def test_the_summary_has_each_accuracy_under_its_heading_and_explains_its_words():
+    text = d.summarise(d.analyse(planted([[3, 99, 9, 29]], control_onsets=[[99, 6, 9, 29]])))
+    headings, *rows = (line.split() for line in text.splitlines()[:5])
+    contact, type_, _, shape = (dict(zip(headings, row)) for row in rows)
+    assert float(contact["accuracy"]) == float(type_["control"]) == 1
+    assert float(contact["control"]) < 0.7 and float(type_["accuracy"]) < 0.7
+
+    assert (shape["accuracy"], shape["onsets"]) == ("1.00", "never")
+    assert "first of 3 such epochs in a row" in " ".join(text.split())
+    assert "nats a video per epoch" in " ".join(text.split())
 
 
 @pytest.mark.parametrize("seeds", [1, 2])
@@ -1300,13 +1698,38 @@ def test_a_developer_with_a_babys_stages_is_told_from_those_without():
 
 def test_a_rival_theory_is_no_stage_of_a_baby(monkeypatch):
     monkeypatch.setitem(d.THEORIES, "all fall", list(d.PROBLEMS))
-    monkeypatch.setitem(BABIES, "all fall", [1] * 6)
+    monkeypatch.setitem(ANSWERS, "all fall", [1] * 7)
     results = d.analyse(planted([[3, 6, 9, 12]]), [developer("all fall", *d.STAGES)])
     assert results["predictions"]["verdict"]["seeds_in_childrens_order"] == 1
     assert list(results["predictions"]["truth"].values()) == BABIES["shape"]
 
-    steps = [label.get_text() for label in d.plot(results)["development"].axes[0].get_yticklabels()]
-    assert steps == ["rival: all fall", "stays", "contact", "type", "overlap", "shape"]
+    steps = [label.get_text() for label in d.plot(results)["development"].axes[1].get_yticklabels()]
+    assert steps == ["rival: middle", "rival: all fall", *BABIES]
+
+
+def test_answers_to_six_problems_are_judged_on_those():
+    answers = developer(*BABIES)
+    for answer in answers:
+        del answer["falls"]["hovering"]
+    results = d.analyse(planted([[3, 6, 9, 12]]), [answers])
+    assert results["predictions"]["verdict"]["first_held"] == [list(BABIES)]
+    assert "get all 6 problems right" in " ".join(d.summarise(results).split())
+    assert len(d.plot(results)["development"].axes[0].lines) == 6
+
+
+def test_the_summary_says_in_words_where_each_seed_ends():
+    seeds = [developer("middle"), developer("middle"), developer("shape")]
+    seeds[1][-1]["falls"]["hovering"] = 0.5
+    for gap, seed in zip((0.1, 0.8, 0.9), seeds):
+        for answer in seed:
+            answer["draws_gap"] = gap
+
+    text = " ".join(d.summarise(d.analyse(planted([[3, 6, 9, 12]] * 3), seeds)).split())
+    assert "middle, wrong about hovering (1 of 3)" in text
+    assert "between theories, wrong about hovering (1 of 3)" in text
+    assert "shape, wrong about nothing (1 of 3)" in text
+    assert "expect 50% of the hovering blocks to fall, and draw the gap under 60%" in text
+    assert "Middle is a shortcut" in text
 
 
 def test_only_snapshots_between_fog_or_stays_and_the_first_shape_could_show_a_stage():
@@ -1334,79 +1757,6 @@ def test_the_summary_says_what_familiarity_gives(sizes, says):
     results = d.analyse(planted([[3, 6, 9, 12]]), familiar=familiar)
     last_sentence = " ".join(d.summarise(results).split("\n\n")[-1].split())
     assert f"{says} " in last_sentence
-
-
-# ==== The whole experiment
-
-TINY = d.Config(seeds=(0,), epochs=3, train_size=8, pool=16384, val_size=4, probes=2, batch_size=4)
-FLAGS = "--quick --epochs 3 --train-size 8 --val-size 4 --probes 2 --batch-size 4".split()
-
-
-def cli(*arguments):
-    """The command line, on the CPU unless the arguments say otherwise."""
-    return d.main(["--device", "cpu", *map(str, arguments)])
-
-
-def results_in(folder):
-    return json.loads((folder / "results.json").read_text(), parse_constant=pytest.fail)
-
-
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    """A tiny run, from start to figures, in a folder with an awkward name."""
-    out = tmp_path_factory.mktemp("my résumé Ω") / "run"
-    with pytest.MonkeyPatch.context() as patch:
-        ask_less(patch)
-        assert cli(*FLAGS, "--out", out) == 0
-    return out
-
-
-def test_the_experiments_text_runs_on_public_names_and_gives_the_command_lines_numbers(
-    finished, few_questions
-):
-    notebook = {}
-    exec("from dev_sgd import *\n" + inspect.getsource(d.experiment), notebook)
-    assert notebook["experiment"] is not d.experiment
-
-    saved = results_in(finished)
-    for rule in saved["rules"].values():
-        del rule["exposure"]
-    results = notebook["experiment"](TINY, "cpu")
-    assert results == {key: saved[key] for key in results}
-    assert {"rules", "predictions", "familiarity", "config"} <= results.keys()
-
-
-def test_sgd_after_stills_is_the_same_in_memory_and_stopped_in_a_folder(out, tmp_path):
-    config = replace(TINY, optimizer="sgd", lr=1e-4, stills=1)
-    run = d.Run(tmp_path / "sgd", config)
-    d.train(run, "cpu", until=1)
-    d.train(run, "cpu")
-    assert run.losses(0)[1, 0] < d.Run(out).losses(0)[1, 0]  # at epoch 0 it has learned
-
-    saved, results = d.report(run, device="cpu"), d.experiment(config, "cpu")
-    assert saved["rules"]["type"]["delta_kl"] == results["rules"]["type"]["delta_kl"]
-
-
-def test_the_experiment_takes_the_card_if_there_is_one(monkeypatch):
-    def no_card(*sizes, device):
-        raise RuntimeError("no driver")
-
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch, "ones", no_card)
-    with pytest.raises(d.UserError, match="--device cuda .*no driver"):
-        d.experiment(TINY)
-
-
-@pytest.mark.parametrize("flushing", [False, True])
-def test_the_callers_threads_and_denormals_are_put_back(flushing, two_threads):
-    def flushes():
-        return (torch.tensor(1e-30) * 1e-10).item() == 0
-
-    with d.cpu_settings(d.PRESETS["paper"]):  # to put back the other tests' own
-        possible = torch.set_flush_denormal(flushing)
-        with d.cpu_settings(TINY):
-            assert (torch.get_num_threads(), flushes()) == (1, possible)
-        assert (torch.get_num_threads(), flushes()) == (2, flushing and possible)
 
 
 # ==== 14. Run folder
@@ -1513,16 +1863,17 @@ def test_a_config_saved_again_by_an_editor_still_opens(encoding, out):
 
 def test_a_newer_format_is_refused(out, refused):
     record = json.loads((out / "config.json").read_text())
-    (out / "config.json").write_text(json.dumps(record | {"format": 4}))
-    refused("format 4 is newer", "report", "--out", out)
+    (out / "config.json").write_text(json.dumps(record | {"format": 5}))
+    refused("format 5 is newer", "report", "--out", out)
 
 
 @pytest.mark.parametrize("changes", [{}, {"epochs": 25}, {"probes": 8}])
 def test_a_quick_folder_of_format_1_opens_by_the_call_that_made_it(changes, tmp_path):
     """.ci/compat.py makes the same kind of check on folders that the first release really wrote."""
     then = replace(d.PRESETS["quick"], **{"epochs": 20, "probes": 128} | changes)
+    then = replace(then, stacks=0.8, hovering=0)
     record = asdict(then) | {"format": 1}
-    del record["recipe"], record["stills"]
+    del record["recipe"], record["stills"], record["hovering"]
     (tmp_path / "config.json").write_text(json.dumps(record))
     header = "seed,epoch,rule,pair,expected,violated,control"
     (tmp_path / "surprise.csv").write_text(f"{header}\n0,19,type,5,1.5,2.5,3.5\n")
@@ -1533,22 +1884,94 @@ def test_a_quick_folder_of_format_1_opens_by_the_call_that_made_it(changes, tmp_
     assert np.isfinite(run.surprise()[0]).sum() == 3
 
 
-def test_a_format_2_folder_resumes_with_muons_momentum_from_inside_adam(tmp_path, finished):
-    """That release kept the momentum of Muon's weights in the second group of a fused Adam."""
-    d.train(d.Run(tmp_path, TINY), "cpu", until=2)
-    record = json.loads((tmp_path / "config.json").read_text()) | {"format": 2}
-    del record["stills"]
-    (tmp_path / "config.json").write_text(json.dumps(record))
+def old_folder(out, format, config):
+    """An untrained folder as that format had it. .ci/compat.py has the releases write real ones."""
+    record = asdict(replace(config, stacks=0.8)) | {"format": format}
+    for name in ["hovering", "stills", "recipe"][: 4 - format]:
+        del record[name]
+    out.mkdir(exist_ok=True)
+    (out / "config.json").write_text(json.dumps(record))
+    return out
+
+
+@pytest.mark.parametrize("format", [1, 2, 3])
+def test_an_old_folder_goes_on_with_its_own_clips_in_their_order(format, tmp_path, monkeypatch):
+    d.train(d.Run(old_folder(tmp_path, format, TINY)), "cpu", until=1)
     for path in tmp_path.glob("seed-0/*.pt"):
         saved = torch.load(path, weights_only=True)
-        saved.pop("settings", None)
-        for state in saved.get("state", {}).values():
-            state["step"] = torch.tensor(float(state["step"]))
+        saved.get("settings", {}).pop("hovering", None)
+        if format < 3:  # which kept Muon's momentum inside a fused Adam
+            saved.pop("settings", None)
+            for state in saved.get("state", {}).values():
+                state["step"] = torch.tensor(float(state["step"]))
         torch.save(saved, path)
 
-    d.train(d.Run(tmp_path, TINY), "cpu")
+    shown = note_the_clips_shown(monkeypatch)
+    monkeypatch.setattr(d, "_validate", lambda *arguments: 1.0)
+    assert cli("train", *FLAGS, "--until", 2, "--out", tmp_path) == 0
     assert not list(tmp_path.glob("seed-0/replaced-*"))
-    assert same_weights(tmp_path / "seed-0/epoch-003.pt", finished / "seed-0/epoch-003.pt")
+
+    pool = d.film(d.training_scenes(replace(TINY, stacks=0.8, hovering=0)))
+    assert sorted(shown) == sorted(pool.room[8:16, 0, 0].tolist())
+
+
+def test_an_old_command_means_what_it_meant_but_a_new_flag_is_not_ignored(tmp_path, refused):
+    old_folder(tmp_path, 3, replace(d.PRESETS["sgd"], epochs=192))
+    config = d.Run(tmp_path, d.PRESETS["sgd"]).config
+    assert (config.epochs, config.stacks, config.hovering) == (192, 0.8, 0)
+    refused("--stacks 0.8", "probe", "--stacks", 0.7, "--out", tmp_path)
+
+
+def test_finished_stills_are_neither_deleted_nor_repeated(tmp_path, refused, monkeypatch):
+    command = ["train", *FLAGS, "--stills", 2, "--out"]
+    assert cli(*command, tmp_path / "calm") == 0
+    assert cli(*command, tmp_path / "run", "--until", 0) == 0
+    refused("--probes 2", "stimuli", "--probes", 1, "--out", tmp_path / "run")
+    refused("--beta 1", *command, tmp_path / "run", "--beta", 2)
+    assert cli("stimuli", "--out", tmp_path / "run") == 0
+
+    monkeypatch.setattr(d, "learn_to_see", None)
+    with monkeypatch.context() as patch:
+        patch.setattr(d, "train_epoch", lambda *arguments: 1 / 0)
+        assert cli(*command, tmp_path / "run") == 2
+    assert cli(*command, tmp_path / "run") == 0
+    assert same_weights(*(tmp_path / name / "seed-0/epoch-003.pt" for name in ("calm", "run")))
+
+
+def test_a_run_neither_moves_the_callers_random_numbers_nor_follows_its_folder(out, monkeypatch):
+    monkeypatch.chdir(out.parent)
+    run, state = d.Run("run"), torch.get_rng_state()
+    monkeypatch.chdir(HERE)
+    assert torch.equal(weights(run.model(0)), weights(d.Run(out).model(0, 3)))
+    d.probe(run, "cpu")
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+SPREADSHEETS = {
+    "semicolons": lambda text: text.replace(",", ";").encode(),
+    "tabs": lambda text: text.replace(",", "\t").encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "decimal commas": lambda text: text.replace(".", ",").encode(),
+    "quoted decimal commas": lambda text: re.sub(r"(\d+)\.(\d+)", r'"\1,\2"', text).encode(),
+    "a row twice": lambda text: (text + "0,1,type,0,1,2,3\n").encode(),
+    "a negative epoch": lambda text: text.replace("\n0,3,", "\n0,-1,").encode(),
+    "no header": lambda text: text.partition("\n")[2].encode(),
+    "nothing": lambda text: b"",
+}
+
+
+@pytest.mark.parametrize("how", SPREADSHEETS)
+def test_a_table_that_could_be_misread_is_refused(how, out):
+    (out / "surprise.csv").write_bytes(SPREADSHEETS[how]((out / "surprise.csv").read_text()))
+    with pytest.raises(d.UserError, match="surprise.csv .*UTF-8.*decimal points.*semicolons"):
+        d.Run(out).surprise()
+
+
+def test_a_table_that_was_only_sorted_and_saved_again_is_the_same(out, finished):
+    header, *rows = (out / "surprise.csv").read_text().replace(",", ", ").splitlines()
+    text = "\r\n".join([header, *reversed(rows), ",,,,,,", ""])
+    (out / "surprise.csv").write_bytes(text.encode("utf-8-sig"))
+    assert np.array_equal(d.Run(out).surprise()[0], d.Run(finished).surprise()[0])
 
 
 @pytest.mark.parametrize("command", ["train", "report"])
@@ -1631,6 +2054,23 @@ def test_an_unfinished_report_never_replaces_a_finished_one(out, tmp_path):
     assert results_in(out) == results_in(tmp_path / "copy") == whole
     assert results_in(out / "unfinished")["epochs"] == [0, 1, 2, 3]
 
+    assert cli(*FLAGS, "--epochs", 4, "--out", out) == 0
+    assert not (out / "unfinished").exists()
+
+
+def test_a_report_of_some_seeds_never_replaces_that_of_all(out, refused):
+    assert cli(*FLAGS, "--seeds", 0, 1, "--out", out) == 0
+    whole = contents(out / "figures"), results_in(out)
+    refused(r"no seed 9; it has \[0, 1\]", "report", "--seeds", 1, 9, "--out", out)
+
+    assert cli("report", "--seeds", 1, "--out", out) == 0
+    assert results_in(out / "unfinished")["seeds"] == [1]
+    assert (contents(out / "figures"), results_in(out)) == whole
+
+    (out / "unfinished" / "notes.txt").write_text("mine")
+    assert cli("report", "--out", out) == 0
+    assert [path.name for path in (out / "unfinished").iterdir()] == ["notes.txt"]
+
 
 @pytest.mark.parametrize("command", ["train", "report"])
 @pytest.mark.parametrize("other", [{"beta": 2}, {"seeds": (1,)}])
@@ -1688,117 +2128,6 @@ def test_a_file_system_without_locks_works(tmp_path, monkeypatch):
     monkeypatch.setattr("fcntl.flock", no_locks)
     assert cli("train", *FLAGS, "--out", tmp_path) == 0
     assert (tmp_path / "seed-0" / "epoch-003.pt").exists()
-
-
-# ==== 16. Figures
-
-
-def curves_by_label(ax):
-    return {line.get_label().split(" (")[0]: np.array(line.get_ydata()) for line in ax.lines}
-
-
-def test_each_curve_is_drawn_under_its_own_label():
-    onsets, control_onsets = [4, 8, 20, 24], [10, 14, 3, 6]
-    results = d.analyse(planted([onsets], [control_onsets]), [developer(*BABIES)])
-    figures = d.plot(results)
-
-    left, right = (curves_by_label(ax) for ax in figures["accuracy"].axes)
-    assert [np.argmax(left[name] == 1) for name in d.RULES] == onsets
-    assert [np.argmax(right[name] == 1) for name in d.RULES] == control_onsets
-    assert "than control" in figures["accuracy"].axes[1].get_title()
-
-    lines = curves_by_label(figures["delta_kl"].axes[0])
-    for name, rule in results["rules"].items():
-        assert np.diff(lines[name]) == pytest.approx(rule["slope"][0])
-
-    staircase, falls, *key = figures["development"].axes
-    assert staircase.lines[0].get_ydata()[:25:5] == pytest.approx([0, 1, 2, 3, 4])
-    assert [ax.get_title() for ax in key if ax.images] == list(d.PROBLEMS)
-    assert ["falls" in ax.get_xlabel() for ax in key] == BABIES["shape"]
-    assert left["pass mark"][0] == right["pass mark"][0] == 0.75
-
-    falls = curves_by_label(falls)
-    assert [np.argmax(falls[name]) for name in d.PROBLEMS] == [5, 10, 15, 20, 0, 15]
-    points = curves_by_label(figures["tipping_points"].axes[0])
-    assert (points["outward L"][0], points["inward L"][0]) == (0.6, 0.4)
-
-
-def test_a_runs_figures_label_its_videos_and_losses_rightly(finished):
-    run, results = d.Run(finished), results_in(finished)
-    figures = d.plot(results, run)
-    lines = curves_by_label(figures["surprise_type"].axes[0])
-    for kind in d.KINDS:
-        surprise = run.model(0).surprise(d.make_stimuli(2)[f"type_{kind}"])
-        assert lines[kind] == pytest.approx(surprise[0, 3:].numpy(), rel=1e-3)
-    losses = curves_by_label(figures["loss"].axes[0])
-    assert losses["validation"] == pytest.approx(run.losses(0)[1])
-
-    models = [run.model(0, epoch) for epoch in range(4)]
-    assert d.plot(results, models=models).keys() == figures.keys()
-
-
-class Observer:
-    surprise = staticmethod(sees_only_motion)
-
-
-class Imaginer(Observer):
-    def __init__(self, epoch):
-        self.epoch = epoch
-
-    def predict(self, held):
-        return np.full((len(held), 20, 64, 64, 3), self.epoch, np.uint8)
-
-
-def test_models_of_ones_own_get_every_figure_that_they_allow():
-    results = d.analyse(planted([[3, 6, 9, 12]]))
-    wanted = {"delta_kl", "accuracy", "rules", *(f"surprise_{name}" for name in d.RULES)}
-    assert d.plot(results, models=[Observer()] * 31).keys() == wanted
-
-    figures = d.plot(results, models=[Imaginer(epoch) for epoch in range(31)])
-    assert figures.keys() == wanted | {"imagination"}
-    _, *imagined = figures["imagination"].videos
-    assert [int(label.split()[-1]) for label, _ in imagined] == [v.max() for _, v in imagined]
-    assert imagined[-1][0].endswith("epoch 30")
-
-    with pytest.raises(d.UserError, match="need 31 models, one an epoch; got 30"):
-        d.plot(results, models=[Observer()] * 30)
-
-
-def test_a_comparison_has_a_column_for_each_run_over_the_clips_seen(finished):
-    own = d.analyse(planted([[3, 6, 9, 12]]))
-    figures = d.plot({"rules": own, "saved": finished / "results.json"})
-    assert list(figures) == ["comparison"]
-
-    own_top, saved_top, own_bottom, saved_bottom = figures["comparison"].axes[:4]
-    assert (own_top.get_title(), saved_top.get_title()) == ("rules", "saved")
-    assert curves_by_label(own_top)["type"] == pytest.approx(own["rules"]["type"]["delta_kl"][0])
-    assert own_bottom.get_xlabel() == "epoch" and "clips" in saved_bottom.get_xlabel()
-    assert saved_bottom.lines[0].get_xdata() * 1000 == pytest.approx([0, 8, 16, 24])
-    assert list(curves_by_label(saved_bottom)) == list(d.PROBLEMS)
-
-    with pytest.raises(d.UserError, match="'mine' must be results"):
-        d.plot({"mine": [1, 2]})
-
-
-def test_an_early_plunge_does_not_flatten_a_comparison():
-    plain, plunging = (d.analyse(planted([[3, 6, 9, 12]])) for _ in range(2))
-    highest = max(max(rule["delta_kl"][0]) for rule in plain["rules"].values())
-    plunging["rules"]["type"]["delta_kl"][0][0] = -100 * highest
-
-    whole, cut = d.plot({"plain": plain, "plunging": plunging})["comparison"].axes[:2]
-    assert cut.get_ylim() == pytest.approx((-highest, highest))
-    assert whole.get_ylim()[1] > highest
-
-
-def test_what_show_returns_is_strips_that_play_and_that_it_can_save(video, tmp_path):
-    figure = d.show({"a fall": video[:1], "short": video[1:, :1]}, tmp_path / "film.gif")
-    assert [ax.get_ylabel() for ax in figure.axes] == ["a fall", "short"]
-    assert figure._repr_png_().startswith(b"\x89PNG")
-
-    saved = (tmp_path / "film.gif").read_bytes()
-    assert base64.b64encode(saved).decode() in figure._repr_html_()
-    assert saved.count(b"\x21\xf9\x04") > 5  # a GIF has such a header before each new frame
-    assert imread(io.BytesIO(saved), format="gif").shape[:2] == (230, 340)
 
 
 # ==== 15. Train, probe, report
@@ -1940,9 +2269,10 @@ def test_more_seeds_extend_a_run_and_a_deleted_one_is_left_out(out):
 
     shutil.rmtree(out / "seed-7")
     assert cli("report", "--out", out) == 0
-    assert (results_in(out)["seeds"], results_in(out)["left_out"]) == ([0], [7])
+    part = results_in(out / "unfinished")
+    assert (results_in(out)["seeds"], part["seeds"], part["left_out"]) == ([0, 7], [0], [7])
     assert cli(*FLAGS, "--out", out) == 0
-    assert d.Run(out).seeds == [0]
+    assert d.Run(out).seeds == results_in(out)["seeds"] == [0]
 
 
 def test_an_unfinished_run_is_reported_as_far_as_it_goes(out, tmp_path, capsys):
@@ -1963,11 +2293,17 @@ def test_a_loss_that_is_not_finite_is_not_saved_and_the_advice_works(tmp_path, c
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(d, "_evened_out", lambda momentum, mixed: momentum * math.nan)
         assert cli("train", *FLAGS, "--out", tmp_path) == 2
-    assert re.search("not finite in epoch 1.*lower --lr", capsys.readouterr().err)
+    assert re.search("diverged in epoch 1.*nan.*lower --lr", capsys.readouterr().err)
     assert [path.name for path in tmp_path.glob("seed-0/epoch-*")] == ["epoch-000.pt"]
 
     assert cli("train", *FLAGS, "--lr", 1e-4, "--out", tmp_path) == 0
     assert d.Run(tmp_path).config.lr == 1e-4
+
+
+def test_a_run_that_diverges_ends_with_an_error_and_no_report(tmp_path, capsys):
+    assert cli(*FLAGS, "--optimizer", "sgd", "--lr", 1, "--out", tmp_path) == 2
+    assert re.search("seed 0 diverged.*lower --lr", capsys.readouterr().err)
+    assert not (tmp_path / "results.json").exists()
 
 
 def test_a_centred_network_is_loaded_as_one(tmp_path):
@@ -2042,9 +2378,14 @@ def test_probing_measures_afresh_whatever_was_edited(out, monkeypatch):
     assert np.allclose(d.Run(out).surprise()[0], 2 * before, atol=1e-5)
 
 
-def test_a_small_pool_is_said_to_be_raised(tmp_path, capsys):
+def test_a_small_pool_is_said_to_be_raised(tmp_path, capsys, monkeypatch):
     assert cli("train", *FLAGS, "--pool", 3, "--until", 0, "--out", tmp_path) == 0
-    assert "--pool 3 is less than an epoch, and is raised to 8" in capsys.readouterr().out
+    assert "--pool 3 is less than an epoch, and is raised" in capsys.readouterr().out
+
+    unset = ["--train-size", 16385, "--until", 0, "--out", tmp_path / "unset"]
+    monkeypatch.setattr(d, "train", lambda *arguments: None)
+    assert cli("train", *FLAGS, *unset) == 0
+    assert "pool" not in capsys.readouterr().out
 
 
 def test_the_exports_hold_what_evaluate_gives(finished, few_questions):
@@ -2104,10 +2445,11 @@ def test_open_loop_scores_tell_a_perfect_predictor_from_a_still_one(model, monke
 
 def test_exposure_counts_the_falls_in_each_situation(out, monkeypatch):
     mix = [(1, d.FLOATING), (2, d.TOUCHING), (3, d.TEETERING), (4, d.LOPSIDED), (10, L | d.ON_TOP)]
+    mix.append((5, d.PROBLEMS["hovering"]))  # which touch nothing
     scenes = np.concatenate([d.sample_scenes(n, 9, ranges) for n, ranges in mix])
     monkeypatch.setattr(d, "training_scenes", lambda config: scenes)
     rules = d.report(d.Run(out), device="cpu")["rules"]
-    assert [rule["exposure"] for rule in rules.values()] == [0.05, 0.1, 0.15, 0.2]
+    assert [rule["exposure"] for rule in rules.values()] == [6 / 25, 2 / 25, 3 / 25, 4 / 25]
 
 
 def test_probing_works_whatever_precision_the_user_has_set(out, monkeypatch):
@@ -2142,6 +2484,160 @@ def test_a_run_moves_between_devices(first, second, out, tmp_path, stimuli):
     on_cpu = model.surprise(stimuli["shape_expected"])
     on_gpu = model.cuda().surprise(stimuli["shape_expected"])
     assert torch.allclose(on_cpu, on_gpu.cpu(), rtol=0.02)
+
+
+# ==== 16. Figures
+
+
+def curves_by_label(ax):
+    return {line.get_label().split(" (")[0]: np.array(line.get_ydata()) for line in ax.lines}
+
+
+def test_each_curve_is_drawn_under_its_own_label():
+    onsets, control_onsets = [4, 8, 20, 24], [10, 14, 3, 6]
+    results = d.analyse(planted([onsets], [control_onsets]), [developer(*BABIES)])
+    figures = d.plot(results)
+
+    left, right = (curves_by_label(ax) for ax in figures["accuracy"].axes)
+    assert [np.argmax(left[name] == 1) for name in d.RULES] == onsets
+    assert [np.argmax(right[name] == 1) for name in d.RULES] == control_onsets
+    assert "than control" in figures["accuracy"].axes[1].get_title()
+
+    lines = curves_by_label(figures["delta_kl"].axes[0])
+    for name, rule in results["rules"].items():
+        assert np.diff(lines[name]) == pytest.approx(rule["slope"][0])
+
+    falls, staircase, *key = figures["development"].axes
+    assert staircase.lines[0].get_ydata()[:25:5] == pytest.approx([1, 2, 3, 4, 5])  # 0 is middle
+    assert [ax.get_title() for ax in key if ax.images] == list(d.PROBLEMS)
+    assert ["falls" in ax.get_xlabel() for ax in key] == BABIES["shape"]
+    assert left["pass mark"][0] == right["pass mark"][0] == 0.75
+
+    falls = curves_by_label(falls)
+    assert [np.argmax(falls[name]) for name in d.PROBLEMS] == [5, 10, 15, 20, 0, 15, 5]
+    points = curves_by_label(figures["tipping_points"].axes[0])
+    assert (points["outward L"][0], points["inward L"][0]) == (0.6, 0.4)
+
+
+def test_a_runs_figures_label_its_videos_and_losses_rightly(finished):
+    run, results = d.Run(finished), results_in(finished)
+    figures = d.plot(results, run)
+    lines = curves_by_label(figures["surprise_type"].axes[0])
+    for kind in d.KINDS:
+        surprise = run.model(0).surprise(d.make_stimuli(2)[f"type_{kind}"])
+        assert lines[kind] == pytest.approx(surprise[0, 3:].numpy(), rel=1e-3)
+    losses = curves_by_label(figures["loss"].axes[0])
+    assert losses["validation"] == pytest.approx(run.losses(0)[1])
+
+    models = [run.model(0, epoch) for epoch in range(4)]
+    assert d.plot(results, models=models).keys() == figures.keys()
+
+
+class Observer:
+    surprise = staticmethod(sees_only_motion)
+
+
+class Imaginer(Observer):
+    def __init__(self, epoch):
+        self.epoch = epoch
+
+    def predict(self, held):
+        return np.full((len(held), 20, 64, 64, 3), self.epoch, np.uint8)
+
+
+def test_models_of_ones_own_get_every_figure_that_they_allow():
+    results = d.analyse(planted([[3, 6, 9, 12]]))
+    wanted = {"delta_kl", "accuracy", "rules", *(f"surprise_{name}" for name in d.RULES)}
+    assert d.plot(results, models=[Observer()] * 31).keys() == wanted
+
+    figures = d.plot(results, models=[Imaginer(epoch) for epoch in range(31)])
+    assert figures.keys() == wanted | {"imagination"}
+    _, *imagined = figures["imagination"].videos
+    assert [int(label.split()[-1]) for label, _ in imagined] == [v.max() for _, v in imagined]
+    assert imagined[-1][0].endswith("epoch 30")
+
+    with pytest.raises(d.UserError, match="need 31 models, one an epoch; got 30"):
+        d.plot(results, models=[Observer()] * 30)
+
+
+def test_a_comparison_has_a_column_for_each_run_over_the_clips_seen(finished):
+    own = d.analyse(planted([[3, 6, 9, 12]]))
+    figures = d.plot({"rules": own, "saved": finished / "results.json"})
+    assert list(figures) == ["comparison"]
+
+    own_top, saved_top, own_bottom, saved_bottom = figures["comparison"].axes[:4]
+    assert (own_top.get_title(), saved_top.get_title()) == ("rules", "saved")
+    assert curves_by_label(own_top)["type"] == pytest.approx(own["rules"]["type"]["delta_kl"][0])
+    assert own_bottom.get_xlabel() == "epoch" and "clips" in saved_bottom.get_xlabel()
+    assert saved_bottom.lines[0].get_xdata() * 1000 == pytest.approx([0, 8, 16, 24])
+    assert list(curves_by_label(saved_bottom)) == list(d.PROBLEMS)
+
+    with pytest.raises(d.UserError, match=r"need results.*got \[1, 2\]"):
+        d.plot({"mine": [1, 2]})
+    assert [text.get_text() for text in own_bottom.texts] == ["no predictions"]
+
+
+def test_the_path_of_results_does_as_well_as_the_results(finished):
+    path, results = finished / "results.json", results_in(finished)
+    assert d.summarise(path) == d.summarise(str(path)) == d.summarise(results)
+    assert d.plot(path).keys() == d.plot(results).keys()
+    for wrong in (finished / "config.json", finished / "stimuli.npz", finished / "none", finished):
+        with pytest.raises(d.UserError, match="results.json"):
+            d.summarise(wrong)
+
+
+def test_a_name_has_one_colour_in_a_comparison_of_runs_with_different_rules():
+    full, fewer = (d.analyse(planted([[3, 6, 9, 12]]), [developer(*BABIES)]) for _ in range(2))
+    del fewer["rules"]["contact"], fewer["predictions"]["falls"]["contact"]
+    axes = d.plot({"fewer": fewer, "full": full})["comparison"].axes
+
+    legend = axes[0].get_legend()
+    promised = {
+        text.get_text(): line.get_color() for text, line in zip(legend.texts, legend.get_lines())
+    }
+    assert promised.keys() == d.RULES.keys() and len(set(promised.values())) == 4
+    key = {ax.get_title(): ax.title.get_color() for ax in axes[4:]}
+    for ax, colours in zip(axes, (promised, promised, key, key)):
+        named = [line for line in ax.lines if line.get_label() in colours]
+        assert len(named) >= 3
+        assert all(line.get_color() == colours[line.get_label()] for line in named)
+
+
+def test_the_gaps_that_are_drawn_are_shown_behind_the_falls():
+    answers = [answer | {"draws_gap": 0.4} for answer in developer("middle")]
+    falls = d.plot(d.analyse(planted([[3, 6, 9, 12]]), [answers]))["development"].axes[0]
+    (shaded,) = falls.collections
+    assert shaded.get_paths()[0].vertices[:, 1].max() == 0.4
+
+
+def test_an_early_plunge_does_not_flatten_a_comparison():
+    plain, plunging = (d.analyse(planted([[3, 6, 9, 12]])) for _ in range(2))
+    highest = max(max(rule["delta_kl"][0]) for rule in plain["rules"].values())
+    plunging["rules"]["type"]["delta_kl"][0][0] = -100 * highest
+    after_stills = plunging | {"config": asdict(d.PRESETS["sgd"])}
+
+    runs = {"plain": plain, "after stills": after_stills, "no stills": plunging}
+    whole, cut, uncut = d.plot(runs)["comparison"].axes[:3]
+    assert cut.get_ylim() == pytest.approx((-highest, highest))
+    assert whole.get_ylim()[1] > highest
+    assert uncut.get_ylim()[0] < -100 * highest
+
+
+def test_show_writes_no_gif_under_another_formats_name(video, tmp_path):
+    with pytest.raises(d.UserError, match="must end in .gif.*film.mp4"):
+        d.show({"a fall": video}, tmp_path / "film.mp4")
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_show_returns_is_strips_that_play_and_that_it_can_save(video, tmp_path):
+    figure = d.show({"a fall": video[:1], "short": video[1:, :1]}, tmp_path / "film.gif")
+    assert [ax.get_ylabel() for ax in figure.axes] == ["a fall", "short"]
+    assert figure._repr_png_().startswith(b"\x89PNG")
+
+    saved = (tmp_path / "film.gif").read_bytes()
+    assert base64.b64encode(saved).decode() in figure._repr_html_()
+    assert saved.count(b"\x21\xf9\x04") > 5  # a GIF has such a header before each new frame
+    assert imread(io.BytesIO(saved), format="gif").shape[:2] == (230, 340)
 
 
 # ==== 17. Command line
@@ -2187,11 +2683,27 @@ def test_only_a_plain_run_writes_the_projects_figures(written, out, tmp_path, mo
     "flags",
     ["--epochs 2", "--epochs x", "--lr nan", "--lr 0", "--beta inf", "--probes 0", "--seeds 1 1"]
     + ["--seeds -1", "--batch-size 2000", "--device cuda:99", "--device meta", "--device abacus"]
-    + ["--stacks 1.5", "--pixel-stride 3", "--preset huge", "--until -1", "--colour red"],
+    + [
+        "--stacks 1.5",
+        "--hovering 2",
+        "--pixel-stride 3",
+        "--preset huge",
+        "--until -1",
+        "--colour red",
+    ],
 )
 def test_a_bad_flag_gets_one_line_that_names_it(flags, tmp_path, refused):
     refused(flags.split()[0], *flags.split(), "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_the_help_gives_each_settings_comment_limits_and_default(capsys):
+    with pytest.raises(SystemExit):
+        d.main(["--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert "--beta BETA weight of the KL term in the loss: (1e-06, 10000.0) [1.0]" in text
+    for setting in fields(d.Config):
+        assert re.search(rf"{setting.name.upper()}( \.\.\.\])? [\w\"]", text), setting.name
 
 
 @pytest.mark.parametrize("command", ["probe", "report"])
