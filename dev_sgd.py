@@ -8,8 +8,8 @@ method called violation of expectation. Schulze Buschoff, Schulz and Binz (2022,
 the films, and after every epoch see whether impossible videos surprise it. We also ask it outright
 what will happen, and see whether its mistakes are a baby's.
 
-Start at `replicate`, the paper on half a screen. Each part needs only what stands above it: cut the
-file where Part II begins, and the top is a program by itself. Only the appendix touches the disk.
+Start at `replicate`, the paper on half a screen. Part I needs nothing below it: cut the file where
+Part II begins, and the top is a program by itself. Only the appendix touches the disk.
 
     Part I: the paper                       Part II: is it true?     Appendix: you may skip it
     1 Scenes      chance -> scenes           9 Familiarity           14 Run folder
@@ -70,16 +70,21 @@ Results = dict[str, Any]
 
 @dataclass(frozen=True)
 class Config:
-    """The settings, chosen for a low loss and for every rule, never for an order. Skim them."""
+    """Skim the settings. They were tuned until the rules were learned, in whatever order."""
 
-    seeds: tuple[int, ...] = (0, 1, 2, 3, 4)  # one network for each
+    seeds: tuple[int, ...] = (
+        0,
+        1,
+        2,
+        3,
+        4,
+    )  # one network for each; `replicate` takes one seed itself
     epochs: int = 80  # snapshots to take; a regression needs three
-
     train_size: int = 1024  # clips in one epoch
     pool: int = 32768  # distinct clips; raised to an epoch's, if fewer
     val_size: int = 256  # held-out clips
     stacks: float = 0.7  # share of clips that start with the block on top
-    probes: int = 128  # test scenes per rule, at 3 MB of memory each
+    probes: int = 128  # test scenes per rule; each one more takes 3 MB of memory
 
     networks: str = "small"  # the encoder and decoder
     beta: float = 1.0  # weight of the KL term in the loss
@@ -88,12 +93,11 @@ class Config:
     pixel_stride: int = 32  # the loss scores 1 pixel in N
 
     optimizer: str = "muon"  # the kind of gradient step
-    schedule: str = "ramp"  # lr goes up then down, or is divided by 10 every 50 epochs, or stays
+    schedule: str = "ramp"  # "ramp" takes lr up and down; "steps" divides it by 10 every 50 epochs
     lr: float = 4e-3  # highest learning rate
     batch_size: int = 16  # clips in one gradient step
-    recipe: str = "plain"  # "centred" has centred frames and a quicker Adam
-
-    stills: int = 0  # epochs of still pictures, before anything moves
+    recipe: str = "plain"  # "centred" subtracts the wall from frames, and makes Adam forget sooner
+    stills: int = 0  # epochs of still pictures, before anything moves (Part II only)
     hovering: float = 1 / 3  # share of the clips that are not stacks which hover
 
     def __post_init__(self) -> None:
@@ -101,7 +105,7 @@ class Config:
 
 
 PRESETS = {  # later sections add "paper", "adam" and "sgd"
-    "quick": Config(seeds=(0,), epochs=12, pool=16384, val_size=128, probes=64),
+    "quick": Config(seeds=(0,), epochs=14, pool=16384, val_size=128, probes=64),
     "default": Config(),
 }
 
@@ -118,10 +122,10 @@ def replicate(
 
     # Let it watch the world (6), and after each epoch see how much the impossible surprises it.
     scores = []
-    with cpu_settings(config):  # for speed, and the same digits on any number of cores
+    with cpu_settings(config):  # only for speed
         for epoch in range(1, config.epochs + 1):
             loss = train_epoch(model, optimizer, clips, config, seed, epoch)
-            print(f"seed {seed}  epoch {epoch}/{config.epochs}  loss {loss:.0f}", flush=True)
+            print(f"seed {seed}  epoch {epoch}/{config.epochs}  loss {loss:.0f}")
             scores.append(evaluate(model.surprise, stimuli))
 
     # Fit a line to each rule's surprise (7). The paper reads a steeper line as an earlier rule.
@@ -142,9 +146,9 @@ def replicate(
 #                     |  | height    `facing`: the column is at the outer end, not the inner.
 #      foot { +-------+  | v         `supported`: the share of the base over the lower block. Past
 #          +--+-----+----+               1, the block sits further in, at most in the middle.
-#          |  <-- base -->           `gap` moves the block further out, and `lift` moves it up.
-#          | lower  |                `foot` is a thickness and `column` a width. A square is an L
-#       ---+--------+--------            whose foot and column both fill it.
+#          |        |                `gap` moves the block further out, and `lift` moves it up.
+#          | lower  |                `base` is the L's whole width, and `foot` its thickness. A
+#       ---+--------+--------            square is an L whose foot and column both fill it.
 
 Ranges = dict[str, tuple[float, float] | float]  # (lowest, highest), or a number to fix the value
 RANGES: Ranges = {
@@ -179,11 +183,8 @@ _TRAINING, _VALIDATION, _PROBES, _QUESTIONS = 1, 2, 3, 4
 
 
 def sample_scenes(n: int, seed: int | list[int] = 0, ranges: Ranges | None = None) -> Array:
-    """n scenes, as a structured array: scenes["gap"] holds the n gaps.
-
-    With one seed, only what `ranges` overrides can differ.
-    """
-    rng = np.random.default_rng(seed)
+    """n scenes, as a structured array: scenes["gap"] holds the n gaps."""
+    rng = np.random.default_rng(seed)  # with one seed, only what `ranges` overrides can differ
     scenes = np.zeros(n, dtype=[(name, float) for name in RANGES])
     for name, limits in (RANGES | (ranges or {})).items():
         lowest, highest = _checked_range(name, limits)
@@ -206,10 +207,11 @@ def training_scenes(config: Config) -> Array:
 def _everyday_scenes(n: int, config: Config, stream: int) -> Array:
     """A shuffled mix: mostly stacks (the block on top), and the rest with nothing under them."""
     # Five kinds divide the stretch from 0 to 1; by default they get 35%, 35%, 10%, 10% and 10%.
+    # Two share it up to `stacks`, two more up to `beside`, and the hovering blocks have the rest.
     kinds: list[Ranges] = [{}, NEAR_EDGE, FLOATING, TOUCHING, _HOVERING]
     stacks = config.stacks
-    not_hovering = np.interp(config.hovering, [0, 1], [1, stacks])  # from all, to only the stacks
-    borders = np.array([0, stacks / 2, stacks, (stacks + not_hovering) / 2, not_hovering, 1])
+    beside = max(1 - (1 - stacks) * config.hovering, stacks)  # `max` only guards against rounding
+    borders = np.array([0, stacks / 2, stacks, (stacks + beside) / 2, beside, 1])
     counts = np.diff(np.round(n * borders)).astype(int)
 
     parts = [sample_scenes(counts[i], [stream, i], ranges) for i, ranges in enumerate(kinds)]
@@ -224,7 +226,8 @@ def _sign(choice: Array) -> Array:
 # ==== 2. Physics ==================================================================================
 # The upper block is a rigid body of mass 1. Each small time step adds gravity to its velocity,
 # finds where it touches something, gives it an impulse (a sudden kick) there just hard enough to
-# stop it sinking in, and moves it. Resting, tipping and sliding all follow.
+# stop it sinking in, and moves it. Resting, tipping and sliding all follow. Later sections need
+# only `simulate` and the boxes.
 #
 # A point or vector (x, y) is the complex number x + iy, because that makes turning easy:
 #     a * exp(1j * angle)   is a turned anticlockwise by the angle, so 1j * a is a quarter turn;
@@ -366,10 +369,7 @@ def _solve(
 
 
 def _find_contacts(body: _Body, obstacles: list[_Box]) -> list[_Contact]:
-    """Every place where the block may touch an obstacle.
-
-    Their order never changes, so that each contact finds its own impulses from the last time step.
-    """
+    """Every place where the block may touch an obstacle."""
     turn = np.exp(1j * body.angle)
     right_ends, left_ends = [], []
     for obstacle in obstacles:
@@ -378,7 +378,7 @@ def _find_contacts(body: _Body, obstacles: list[_Box]) -> list[_Contact]:
             left, right = _contacts_between(in_the_world, obstacle)
             left_ends.append(left)
             right_ends.append(right)
-    return right_ends + left_ends
+    return right_ends + left_ends  # in a fixed order, so each finds its last step's impulses
 
 
 def _contacts_between(a: _Box, b: _Box) -> list[_Contact]:
@@ -424,14 +424,14 @@ class _Side(NamedTuple):
 
 def _side(box: _Box, looking: complex) -> _Side:
     """The side of the box that looks most nearly up (1j), or down (-1j)."""
-    # Each of the four sides looks out along one of the box's own axes.
-    seen = looking * box.turn.conj()
-    along_width = abs(seen.real) > abs(seen.imag)
-    outward = box.turn * np.where(along_width, np.sign(seen.real), 1j * np.sign(seen.imag))
+    # In the box's own axes its sides look along 1, -1, 1j and -1j. Take the nearest to `looking`.
+    wanted = looking * box.turn.conj()
+    along_width = abs(wanted.real) > abs(wanted.imag)
+    outward = box.turn * np.where(along_width, np.sign(wanted.real), 1j * np.sign(wanted.imag))
 
     # Go out to the middle of that side, and then along it both ways.
     middle = box.centre + outward * np.where(along_width, box.half_width, box.half_height)
-    rightward = outward * looking.conjugate()  # the quarter turn that takes `looking` to 1
+    rightward = outward * -looking  # a quarter turn: clockwise from up, anticlockwise from down
     to_corner = rightward * np.where(along_width, box.half_height, box.half_width)
     return _Side(middle - to_corner, middle + to_corner)
 
@@ -496,7 +496,7 @@ def _upper_block(scenes: Array, ballast: bool) -> _Body:
     inertia = (masses * (own_inertia + abs(centres) ** 2)).sum(axis=0)
 
     # The base's inner end is base * supported inside the edge, and its middle is base / 2 further
-    # out. That never passes the lower block's middle, so a wide base may get less than it asked.
+    # out. That never passes the lower block's middle, so a wide base may be less `supported`.
     edge = scenes["lower_width"] / 2
     distance = np.maximum(0, edge + scenes["gap"] + base * (0.5 - scenes["supported"]))
     x = distance * _sign(scenes["side"])
@@ -790,7 +790,7 @@ def kl_divergence(q: tuple[Tensor, Tensor], p: tuple[Tensor, Tensor]) -> Tensor:
 
 
 class RSSM(nn.Module):
-    """The network. `mixed` and `centred` are aids to training, explained where they act."""
+    """The network. `mixed` (16-bit products) and `centred` (see `_encode`) speed up training."""
 
     def __init__(self, networks: str = "small", mixed: bool = False, centred: bool = False) -> None:
         super().__init__()
@@ -874,7 +874,7 @@ class RSSM(nn.Module):
 
     def predict(self, held: Video, only_frames: Any = None) -> Any:
         """Watch all of these frames, and imagine the rest."""
-        imagine = _with_only_frames(self.imagine, only_frames)
+        imagine = _with_only_frames(self.imagine, only_frames)  # a subclass's may not take them
         return imagine(held, watched=_checked_video(held).shape[1])
 
     def encode(self, frames: Video) -> Tensor:
@@ -906,7 +906,7 @@ class RSSM(nn.Module):
 # The small decoder does not output pixels. It describes a few four-sided patches of colour, which
 # are then painted. It knows straight edges, but nothing of blocks or motion, and gets sharp far
 # sooner than a small convolutional decoder. An edge is three numbers: a point (x, y) is outside it
-# by a x + b y + c. A patch is four edges and a colour.
+# where a * x + b * y + c > 0. A patch is four edges and a colour.
 
 PATCHES, SHARPNESS, OPACITY = 12, 12, 4  # how many patches, how crisp, and how solid
 _PATCH_SIZE = 4 * 3 + 3
@@ -980,22 +980,22 @@ def _colours_at(frames: Tensor, pixels: Tensor) -> Tensor:
 
 
 # ==== 6. Learning (the paper's Eq. 1) =============================================================
-# We would like to maximise the probability of the videos, but that is a sum over every code that
-# could have made them, which nobody can compute. So we let the posterior q propose likely codes:
+# The network must redraw every frame, and it pays for its surprise. That is the paper's Eq. 1:
 #
-#     ln p(o)  =  mean over q of ln p(o | s)  -  KL( q || prior )  +  KL( q || the ideal posterior )
+#     sum over t of   -ln p(o_t | h_t, s_t)  +  beta * KL( q(s_t | h_t, o_t) || p(s_t | h_t) )
 #
-# Here o is the whole video, s is all its codes (h follows from them), and the ideal posterior is
-# p(s | o), as Bayes' rule would give it. The last term is unknown, but no KL is negative, so the
-# first two are a lower bound on ln p(o): the evidence lower bound (ELBO). One sampled s stands in
-# for the mean. The loss, which is the paper's Eq. 1, is minus the ELBO, frame by frame:
+# If pixels have Gaussian noise, the first term is the squared error over twice the noise's
+# variance, plus a constant that we drop. It rewards seeing, and the second term rewards foreseeing.
+# Beta limits how much s carries. It stays fixed, so that any stages come from learning alone.
 #
-#     sum over t of   -ln p(o_t | h_t, s_t)  +  beta * KL( q(s_t | h_t, o_t) || p(s_t | h_t) ).
+# Why this loss? We would like to maximise the probability of the video o, but that is a sum over
+# all the codes s that could have made it, which nobody can compute. So the posterior q picks some:
 #
-# If pixels have Gaussian noise, the first term is the squared error over twice its variance, plus
-# a constant that we drop. It rewards seeing, and the second term rewards foreseeing. In the ELBO
-# proper, beta is 1. It limits how much s carries, so it stays fixed through a run: a growing
-# capacity would be a second cause of development, beside the one on trial, which is optimisation.
+#     ln p(o)  =  mean over q of ln p(o | s)  -  KL( q || prior )  +  KL( q || p(s | o) )
+#
+# Here p(s | o) is the ideal posterior, as Bayes' rule would give it. That term is unknown, but no
+# KL is negative, so the first two are a lower bound on ln p(o): the evidence lower bound (ELBO).
+# With beta = 1, and one sampled s standing in for the mean, the loss is minus the ELBO.
 
 WARM_UP = 0.2  # share of the "ramp" spent rising; it also spreads early learning over snapshots
 MAX_GRADIENT = 1000.0  # norm; tames the rare huge KL of a confident, wrong prior
@@ -1020,10 +1020,7 @@ PRESETS["paper"] = Config(
 def elbo(
     model: RSSM, video: Video, config: Config = PRESETS["paper"], rng: torch.Generator | None = None
 ) -> Tensor:
-    """Each clip's ELBO in nats, (n,), from one sample of s, and without its constant.
-
-    It is minus the config's loss, and so by default minus Eq. 1.
-    """
+    """Each clip's ELBO in nats, (n,): minus the config's loss, and so by default minus Eq. 1."""
     device = _device(model)
     video = _as_floats(_checked_video(video).to(device))
     beliefs, kl = model.observe(model.encode(video), sample=True, rng=rng)
@@ -1065,7 +1062,8 @@ def train_epoch(
     epoch_seed = zlib.crc32(f"{seed} {epoch}".encode())
     rng = torch.Generator(device).manual_seed(epoch_seed)
 
-    # Deal the next clips from one shuffled deck, and start it again when it runs out.
+    # Deal the next clips from a deck, which starts again when it runs out. All seeds get the same
+    # clips, each in an order of its own.
     deck = _deck(len(clips.poses)).to(device)
     already_shown = (epoch - 1) * config.train_size
     places = already_shown + torch.randperm(config.train_size, generator=rng, device=device)
@@ -1155,17 +1153,14 @@ PRESETS["adam"] = Config(
 )
 
 # ==== 7. Regression (the paper's section 3) =======================================================
-# The paper's last step: for each rule, fit a line to delta KL over the trained epochs, and read
-# steeper as earlier. Its slopes came out in the children's order.
+# The paper's last step: for each rule, fit a line to delta KL over the trained epochs. It assumes
+# that steeper means earlier, which Part II doubts. Its slopes came out in the children's order.
 
 PAPER_SLOPES = {"contact": 0.390, "type": 0.261, "overlap": 0.170, "shape": 0.059}
 
 
 def _regress(y: Array) -> Any:
-    """Ordinary least squares (OLS) of y on the epoch x = 1 ... n: the line nearest to the points.
-
-    slope = sum (x - mean x)(y - mean y) / sum (x - mean x)^2,    line = intercept + slope x
-    """
+    """Ordinary least squares (OLS): the line with the least squared error, at epochs 1 ... n."""
     return scipy.stats.linregress(np.arange(1, len(y) + 1), y)
 
 
@@ -1368,30 +1363,24 @@ def _checked_device(name: str | None) -> str:
         one = torch.ones(1, device=name)
         one.item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        cause = _first_line(error)
+        cause = str(error).partition("\n")[0]
         raise UserError(f"--device {name} does not work here ({cause}); try --device cpu") from None
     return str(one.device)
 
 
-def _first_line(error: BaseException) -> str:
-    """A first line that ends in a colon only announces the cause, so it runs on."""
-    return str(error).strip().replace(":\n", ": ").partition("\n")[0]
-
-
 # ---- Speed, and care for the caller's state ------------------------------------------------------
 
-_ONE_FRAME_AT_A_TIME = {nn.Sequential, nn.Conv2d, nn.ReLU, nn.Flatten, nn.Linear, nn.LayerNorm}
+_FRAME_BY_FRAME = {nn.Sequential, nn.Conv2d, nn.ReLU, nn.Flatten, nn.Linear, nn.LayerNorm}
 
 
 def _encode_quickly(model: RSSM, frames: Tensor) -> Tensor:
     """A row of frames' features, in parts and without repeats wherever that changes nothing."""
     # A layer that you add, such as batch norm, may learn from the batch. So it gets all of it.
     layers = {type(layer) for layer in model.encoder.modules() if layer.training}
-    if not layers <= _ONE_FRAME_AT_A_TIME:
+    if not layers <= _FRAME_BY_FRAME:
         return model._encode(frames)
 
-    # Two frames in three repeat the last, so a CPU saves time by encoding only the new ones.
-    # But not if you want gradients for the pixels: each repeat has its own.
+    # Two frames in three repeat the last. Skip them, unless each needs a gradient of its own.
     shown = torch.arange(len(frames))  # for each frame given, its place among those encoded
     if frames.is_cpu and not frames.requires_grad:
         frames, shown = frames.unique_consecutive(dim=0, return_inverse=True)
@@ -1440,10 +1429,7 @@ def _measuring(model: nn.Module) -> Iterator[None]:
 
 
 def _bfloat16(x: Tensor, enabled: bool) -> torch.autocast:
-    """Multiply matrices in 16 bits ("mixed precision"), which some hardware does much faster.
-
-    It is for training the encoder and decoder only: a KL, or a measurement, needs more digits.
-    """
+    """Multiply in 16 bits ("mixed precision"). A KL, or a measurement, needs more digits."""
     return torch.autocast("cuda" if x.is_cuda else "cpu", torch.bfloat16, enabled=enabled)
 
 
@@ -1481,8 +1467,7 @@ def cpu_settings(config: Config) -> Iterator[None]:
 
 
 # ---- Two alternatives: the residual networks, and Muon -------------------------------------------
-# The residual networks are the paper's (A.2), and only its preset uses them. Where it gives no
-# widths, they are those of Dittadi et al. (2020).
+# The residual networks are the paper's (A.2), with the widths of Dittadi et al. (2020).
 
 _RESIDUAL_WIDTHS = [64, 128, 128, 256, 256]  # channels at 32, 16, 8, 4 and 2 pixels across
 _RESIDUAL_FEATURES = 512
@@ -1546,7 +1531,6 @@ class Muon(torch.optim.Optimizer):
     So faint directions, such as the tilt of a small block, are not left until last. That makes it
     quick, but it could also hide stages: a simplified Muon does, in linear networks (Dragutinović,
     Zhang and Ranganath, 2026, arXiv 2603.00742). Hence the presets `adam` and `sgd`.
-
     A weight that is no matrix, or whose group says "muon": False, takes Adam's step.
     """
 
@@ -2283,9 +2267,11 @@ def _summarise_predictions(predictions: Results, seeds: int) -> list[str]:
         return [history]
 
     endings = []
-    for theories, wrong in zip(predictions["theory"], predictions["wrong_at_end"]):
+    by_seed = (predictions[key] for key in ("theory", "wrong_at_end", "draws_block"))
+    for theories, wrong, draws in zip(*by_seed):
         theory = theories[-1] or "between theories"
-        endings.append(f"{theory}, wrong about {', '.join(wrong) or 'nothing'}")
+        ending = f"{theory}, wrong about {', '.join(wrong) or 'nothing'}"
+        endings.append(ending if draws[-1] else "no picture of the block")
     end = (
         f"At the end, {predictions['wrong_at_end'].count([])} of {seeds} seeds get all "
         f"{len(predictions['truth'])} problems right. They end at: {tally(endings)}."
@@ -2440,6 +2426,7 @@ _ADDED = {"recipe": (2, "plain"), "stills": (3, 0), "hovering": (4, 0)}  # forma
 _MOVED: list[tuple[int, str, Any, Any]] = [
     (2, "epochs", 20, PRESETS["quick"].epochs),
     (2, "probes", 128, PRESETS["quick"].probes),
+    (4, "epochs", 12, PRESETS["quick"].epochs),
     (4, "epochs", 192, PRESETS["sgd"].epochs),
     (4, "stacks", 0.8, Config.stacks),
     (4, "hovering", 0, Config.hovering),
@@ -2889,6 +2876,11 @@ def _check_compiler(device: str) -> None:
         torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
     except RuntimeError as error:
         raise UserError(f"--compile does not work here ({_first_line(error)})") from None
+
+
+def _first_line(error: BaseException) -> str:
+    """A first line that ends in a colon only announces the cause, so it runs on."""
+    return str(error).strip().replace(":\n", ": ").partition("\n")[0]
 
 
 def _set_aside(run: Run, seed: int, first: int) -> None:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from released import CURRENT, check_out
 
-TARGET = "at most 1.25 times as long, in at most 2.2 GB"
+TARGET = "at most 1.2 times as long, in at most 2.2 GB"
 
 
 class Timing(NamedTuple):

@@ -24,7 +24,10 @@ TINY = ["--quick", "--epochs", "3", *SIZES]
 
 # Results that a release got wrong, or read off in a worse way. Only their keys must stay.
 CORRECTED = {"format", "versions", "stay_or_fall", "copy_stay_or_fall", "min_drop"}
-CORRECTED |= {"older_than_code", "falls", "tipping_points", "draws_block"}
+CORRECTED |= {"older_than_code", "falls", "tipping_points", "draws_block", "wrong_at_end"}
+
+# Defaults that were moved on purpose. A folder keeps the old ones, which the checks below show.
+MOVED = {"stacks": [(0.8, 0.7)], "epochs": [(12, 14), (192, 288)]}
 
 
 def run(module: Any, *arguments: Any, status: int = 0) -> str:
@@ -50,8 +53,13 @@ def assert_holds(old: Any, new: Any, where: str) -> None:
 
 
 def same(old: Any, new: Any) -> bool:
-    """Equal, though a Config may have gained settings."""
-    return vars(old).items() <= vars(new).items() if is_dataclass(old) else old == new
+    """Equal, though a Config may have gained settings, and some defaults have moved."""
+    if not is_dataclass(old):
+        return old == new
+    pairs = {name: (was, getattr(new, name)) for name, was in vars(old).items()}
+    return all(
+        was == now or (was, now) in MOVED.get(name, []) for name, (was, now) in pairs.items()
+    )
 
 
 def assert_same_arguments(old: Any, new: Any) -> None:
@@ -61,7 +69,8 @@ def assert_same_arguments(old: Any, new: Any) -> None:
         assert was.name == now.name, (old, was)
         if (old.__name__, was.name) == ("experiment", "device"):
             continue  # corrected: it now takes a card if there is one, like the command line
-        assert was.default is was.empty or same(was.default, now.default), (old, was)
+        moved = old.__name__ == "Config" and (was.default, now.default) in MOVED.get(was.name, [])
+        assert was.default is was.empty or moved or same(was.default, now.default), (old, was)
     assert all(added.default is not added.empty for added in after[len(before) :]), old
 
 
@@ -101,6 +110,17 @@ def a_program(old: Any, new: Any, folder: Path) -> None:
     with torch.no_grad():
         for was, now in zip(program(old), program(new), strict=True):
             assert type(was) is type(now) and np.allclose(was, now, atol=1e-4)
+
+
+def its_scenes(old: Any, new: Any, folder: Path) -> None:
+    sizes = (5, 15, 1000) if hasattr(old, "training_scenes") else ()
+    for size, stacks in itertools.product(sizes, (0, 0.3, 0.8, 1)):
+        settings = {"pool": size, "train_size": size, "batch_size": 1, "stacks": stacks}
+        now = new.training_scenes(new.Config(**settings, hovering=0))
+        assert np.array_equal(old.training_scenes(old.Config(**settings)), now), settings
+
+    was, now = old.make_stimuli(4), new.make_stimuli(4)
+    assert all(np.array_equal(was[key], now[key]) for key in was)
 
 
 def a_finished_folder(old: Any, new: Any, folder: Path) -> None:
@@ -149,7 +169,8 @@ def a_killed_folder_of_adams(old: Any, new: Any, folder: Path) -> None:
     a_killed_folder(old, new, folder, "--optimizer", "adam")
 
 
-CHECKS = [names_and_flags, a_program, a_finished_folder, a_killed_folder, a_killed_folder_of_adams]
+CHECKS = [names_and_flags, a_program, its_scenes]
+CHECKS += [a_finished_folder, a_killed_folder, a_killed_folder_of_adams]
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:

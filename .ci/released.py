@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 CURRENT = ROOT / "dev_sgd.py"
-RELEASES = {1: "a1ec7f5", 2: "f90484c"}  # by the format of the run folders that they write
+RELEASES = {1: "a1ec7f5", 2: "f90484c", 3: "73d0b21"}  # by the format of their run folders
 
 
 def check_out(folder: Path, format: int = max(RELEASES)) -> Path:
