@@ -3314,7 +3314,7 @@ def _falls_panel(ax: Axes, results: Results, times: Any, colours: dict[str, str]
         ax.plot(times, mean(curves), style, color=colours[name], label=name)
     if "draws_gap" in predictions:
         gap = ax.fill_between(times, mean(predictions["draws_gap"]), color="0.88")
-        ax.legend([gap], ["draws the gap"], fontsize="small", loc="lower right")
+        ax.legend([gap], ["hovering block\ndrawn in mid-air"], fontsize="x-small", frameon=False)
     ax.set_ylim(-0.03, 1.03)
 
 
@@ -3322,10 +3322,14 @@ def _problem_key(figure: Any, runs: list[Results]) -> dict[str, str]:
     """A small picture of each problem, as the key to the curves. Returns their colours."""
     falls = {name: _should_fall(name, run) for run in runs for name in run["predictions"]["falls"]}
     colours = _colours(falls)
+    if not falls:
+        return colours
+
+    scenes = [sample_scenes(1, ranges=PROBLEMS.get(name, {}) | {"side": 1}) for name in falls]
+    starts = _as_uint8(draw(film(np.concatenate(scenes))))[:, 0]
     for i, name in enumerate(falls):
-        scene = sample_scenes(1, ranges=PROBLEMS.get(name, {}) | {"side": 1})
         ax = figure.add_subplot(1, len(falls), i + 1, xticks=[], yticks=[])
-        ax.imshow(_as_uint8(draw(film(scene)))[0, 0], visible=name in PROBLEMS)
+        ax.imshow(starts[i], visible=name in PROBLEMS)
         ax.set_title(name, color=colours[name], weight="bold")
         ax.set_xlabel("really falls" if falls[name] else "stays (dashed)")
     return colours
