@@ -219,6 +219,13 @@ def test_the_training_mix_is_the_one_asked_for(settings, stacks, floating, hover
     assert not set(scenes["lower_width"]) & set(d.validation_scenes(config)["lower_width"])
 
 
+def test_every_training_scene_is_its_own_and_any_stretch_of_them_has_the_whole_mix():
+    scenes = d.training_scenes(d.Config(pool=2000))
+    assert len(set(scenes["lower_width"])) == 2000
+    for part in np.split(scenes, 4):
+        assert np.mean(part["lift"] == 0) == pytest.approx(0.7, abs=0.08)
+
+
 def test_any_mix_has_as_many_scenes_as_asked_for():
     rng = np.random.default_rng(0)
     for n in range(1, 200):
@@ -284,6 +291,12 @@ def test_free_fall_follows_half_g_t_squared():
     eulers_error = 9.81 * t * (0.07 / d.SUBSTEPS) / 2
     assert (abs(fallen - 9.81 * t**2 / 2) <= eulers_error + 1e-9).all()
     assert np.ptp(poses[:, :, [0, 2]], axis=1).max() == 0
+
+
+def test_a_block_that_just_misses_the_corner_falls_as_if_it_were_not_there():
+    ranges = SQUARE | {"supported": 0, "lift": (0.05, 0.3)}
+    near, far = (d.simulate(d.sample_scenes(20, 0, ranges | {"gap": gap})) for gap in (0.002, 1))
+    assert np.allclose(near[:, :, 1:], far[:, :, 1:], atol=1e-6)
 
 
 @pytest.mark.parametrize("shape", [SQUARE, L])
@@ -565,6 +578,13 @@ def test_an_observer_of_motion_can_fool_the_papers_test_but_not_the_control(stim
         assert (scores["accuracy"], scores["control_accuracy"]) == (1, 0.5)
 
 
+def test_delta_kl_is_violated_minus_expected(stimuli):
+    per_frame = itertools.cycle([1, 4, 9])  # expected, violated, control
+    for scores in d.evaluate(lambda videos: np.full((8, 20), next(per_frame)), stimuli).values():
+        assert scores["delta_kl"] == 16 * (4 - 1)
+        assert (scores["accuracy"], scores["control_accuracy"]) == (1, 0)
+
+
 def test_a_tie_counts_half(stimuli):
     for scores in d.evaluate(lambda videos: np.zeros((8, 20)), stimuli).values():
         assert (scores["accuracy"], scores["control_accuracy"]) == (0.5, 0.5)
@@ -731,10 +751,11 @@ def test_imagining_is_blind_to_later_frames(model, video):
 
 
 def test_imagining_feeds_each_guess_back_in(model, video):
-    priors = outputs_of(model.prior)
+    priors, posteriors = outputs_of(model.prior), outputs_of(model.posterior)
     fed = []
     model.inlet.register_forward_hook(lambda layer, inputs, output: fed.append(inputs[0]))
     model.imagine(video, watched=2)
+    assert torch.equal(fed[2], posteriors[1].mean)  # it goes on from the last frame watched
     for t in range(2, 19):
         assert torch.equal(fed[t + 1], priors[t].mean)
 
@@ -780,12 +801,14 @@ def test_measuring_ignores_the_mode_and_leaves_the_network_as_it_was(what, video
     assert torch.equal(measure(), in_training)
 
 
-def test_one_patch_paints_the_half_of_the_picture_that_its_edge_marks():
+@pytest.mark.parametrize("axis", [0, 1])
+def test_one_patch_paints_the_half_of_the_picture_that_its_edge_marks(axis):
     patches = torch.zeros(1, d.PATCHES, 15)
     patches[0, 1:, 2] = 100  # every pixel is outside these patches
-    patches[0, 0, 0] = 100  # the first is where 100 x < 0
+    patches[0, 0, axis] = 100  # the first is where 100 x < 0, or 100 y
     patches[0, 0, 12] = 1  # and is red
     red, green, _ = d._paint(patches.flatten(1), torch.arange(4096)[None]).view(3, 64, 64)
+    red = red.T if axis else red
     assert red[:, :32].min() > 0.98
     assert red[:, 32:].max() < 1e-3
     assert green.abs().max() == 0
@@ -912,6 +935,21 @@ def test_a_step_moves_every_weight_against_its_gradient_unless_it_is_frozen(mode
             assert ((weight - old) * weight.grad).sum() < 0
         else:
             assert torch.equal(weight, old)
+
+
+def test_sgd_steps_along_a_running_sum_of_its_gradients(model):
+    optimizer = d.make_optimizer(model, d.Config(optimizer="sgd", lr=0.5))
+    before = weights(model)
+    for _ in range(2):
+        for weight in model.parameters():
+            weight.grad = torch.ones_like(weight)
+        optimizer.step()
+    assert torch.allclose(weights(model), before - 0.5 * (1 + 1.9), atol=1e-5)
+
+
+def test_a_seed_decides_the_first_weights():
+    first, again, other = (weights(d.make_model(TINY, seed, "cpu")) for seed in (1, 1, 2))
+    assert torch.equal(first, again) and not torch.equal(first, other)
 
 
 def test_any_optimiser_trains_at_its_own_rate_times_the_ramp(model):
