@@ -2930,6 +2930,7 @@ def report(run: Run, copy_to: str | Path | None = None, device: str | None = Non
 
 def _measure(run: Run, stimuli: Stimuli, questions: dict[str, Clips], device: str) -> _Measured:
     """Test every snapshot. With no questions, give only the paper's test."""
+    run.config = Run(run.out).config  # seeds may have joined since the run was opened
     snapshots = []
     for seed in run.seeds:
         saved = run._saved(seed)

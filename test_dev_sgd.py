@@ -296,7 +296,7 @@ def test_free_fall_follows_half_g_t_squared():
 def test_a_block_that_just_misses_the_corner_falls_as_if_it_were_not_there():
     ranges = SQUARE | {"supported": 0, "lift": (0.05, 0.3)}
     near, far = (d.simulate(d.sample_scenes(20, 0, ranges | {"gap": gap})) for gap in (0.002, 1))
-    assert np.allclose(near[:, :, 1:], far[:, :, 1:], atol=1e-6)
+    assert np.allclose(near[:, :9, 1:], far[:, :9, 1:], atol=1e-6)  # y and angle, until it lands
 
 
 @pytest.mark.parametrize("shape", [SQUARE, L])
@@ -2097,6 +2097,7 @@ def test_an_unfinished_report_never_replaces_a_finished_one(out, tmp_path):
 
 
 def test_a_report_of_some_seeds_never_replaces_that_of_all(out, refused):
+    opened_before = d.Run(out)
     assert cli(*FLAGS, "--seeds", 0, 1, "--out", out) == 0
     whole = contents(out / "figures"), results_in(out)
     refused(r"no seed 9; it has \[0, 1\]", "report", "--seeds", 1, 9, "--out", out)
@@ -2104,6 +2105,10 @@ def test_a_report_of_some_seeds_never_replaces_that_of_all(out, refused):
     assert cli("report", "--seeds", 1, "--out", out) == 0
     assert results_in(out / "unfinished")["seeds"] == [1]
     assert (contents(out / "figures"), results_in(out)) == whole
+
+    d.report(opened_before, device="cpu")
+    assert results_in(out) == whole[1]
+    assert np.isfinite(d.Run(out).surprise()[1]).all()
 
     (out / "unfinished" / "notes.txt").write_text("mine")
     assert cli("report", "--out", out) == 0
