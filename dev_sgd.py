@@ -1676,7 +1676,8 @@ def familiarity(clips: Clips) -> Observer:
         colourfulness = frames.amax(dim=1) - frames.amin(dim=1)
         return F.avg_pool2d(colourfulness, 4).flatten(1).cpu()
 
-    sample = clips._replace(poses=clips.poses[:, 1::4]).pick(slice(_SAMPLE))
+    sample = clips.pick(_deck(len(clips.poses))[:_SAMPLE])
+    sample = sample._replace(poses=sample.poses[:, 1::4])
     memory = torch.cat([sketch(draw(few).flatten(0, 1)) for few in sample.split(16)])
     neighbours = min(_NEIGHBOURS, len(memory))
 
@@ -1745,6 +1746,7 @@ _TIPPING_BLOCKS: dict[str, Ranges] = {
 }
 _LEAST_SUPPORT, _MOST_SUPPORT = 0.1, 1.0  # the ends of that slide
 _SCENES_PER_PROBLEM, _SCENES_PER_SLIDE = 48, 30
+_TWINS = "hovering, lowered"  # the questions that show those very blocks at rest
 
 _MIN_DROP = 0.5  # share of the true drop by which the imagined block must sink to count as falling
 _MIN_DRAWN = 0.1  # share of the block that must be there, on average, to count as drawn
@@ -1789,8 +1791,8 @@ def ask(predictor: Callable[[Array], Video], questions: dict[str, Clips] | None 
     # A block may be left hanging because its gap was never seen, which is no fault of physics. The
     # gap counts as seen if the block is drawn higher than its twin at rest, by half of the truth.
     if "hovering" in PROBLEMS:
-        drawn_gap = seen["lowered"].row - seen["hovering"].row
-        true_gap = questions["hovering"].poses[:, 0, 1] - questions["lowered"].poses[:, 0, 1]
+        drawn_gap = seen[_TWINS].row - seen["hovering"].row
+        true_gap = questions["hovering"].poses[:, 0, 1] - questions[_TWINS].poses[:, 0, 1]
         answer["draws_gap"] = _share(drawn_gap > true_gap / 2)
     return answer | {"theory": _theory(answer, TOLERANCE)}
 
@@ -1808,8 +1810,8 @@ def make_questions() -> dict[str, Clips]:
         scenes[f"{name} slid"] = slide
 
     if "hovering" in PROBLEMS:
-        scenes["lowered"] = scenes["hovering"].copy()
-        scenes["lowered"]["lift"] = 0
+        scenes[_TWINS] = scenes["hovering"].copy()
+        scenes[_TWINS]["lift"] = 0
 
     # The simulator is quickest with all the scenes at once.
     clips = film(np.concatenate(list(scenes.values())))
@@ -2160,7 +2162,7 @@ def _analyse_predictions(answers: Sequence[Sequence[Results]], seeds: int, epoch
 
 
 def _could_show(theories: list[str | None], draws_block: list[bool]) -> int:
-    """In how many of a seed's snapshots could a middle stage have shown?
+    """In how many of a seed's snapshots could a stage between the first and last show?
 
     Not in fog, not while everything still stays, and not once the last stage has come.
     """
@@ -2497,6 +2499,13 @@ class Run:
             ) from None
         return table
 
+    def _scenes(self) -> Array:
+        """The training scenes. Older formats took them in turn, so there the deck is undone."""
+        scenes = training_scenes(self.config)
+        if self._record["format"] < 4:
+            return scenes[_deck(len(scenes)).argsort().numpy()]
+        return scenes
+
     def _no_surprise(self) -> Array:
         return np.full((self.config.epochs + 1, len(RULES), self.config.probes, len(KINDS)), np.nan)
 
@@ -2763,10 +2772,8 @@ def train(
             _or_warn(_export_surprise, run, newborn, {})
 
         _say("simulating ...")
-        clips = film(training_scenes(config), device)
+        clips = film(run._scenes(), device)
         held_out = film(validation_scenes(config), device)
-        if run._record["format"] < 4:  # those runs take their clips in turn, so undo the shuffle
-            clips = clips.pick(_deck(len(clips.poses)).argsort())
 
         # A thread for each seed, however few the cores: the system shares them out, so five
         # seeds on two cores end together. But the compiler works in one thread at a time.
@@ -2966,7 +2973,8 @@ def _results(run: Run, measured: _Measured, stimuli: Stimuli, device: str) -> Re
     def table(key: str) -> list[list[Any]]:
         return [[measured[seed, epoch].get(key) for epoch in range(last + 1)] for seed in reached]
 
-    scenes = training_scenes(run.config)[:_SAMPLE]
+    scenes = run._scenes()
+    scenes = scenes[_deck(len(scenes))[:_SAMPLE].numpy()]
     sample = film(scenes)
     held_out = film(validation_scenes(run.config))
 
@@ -3108,7 +3116,7 @@ def _in_threads(
     _say(f"{label} ...")
     began = time.monotonic()
     pool = futures.ThreadPoolExecutor(min(threads, _MOST_THREADS))
-    with cpu_settings(config), _seeded(0), pool:  # threads share torch's random numbers
+    with cpu_settings(config), _seeded(0), pool:  # the jobs may move torch's random numbers
         try:
             started = [pool.submit(do, job) for job in jobs]
             while True:

@@ -1262,6 +1262,14 @@ def test_familiarity_is_the_distance_to_the_25th_nearest_sketch_and_is_blind_to_
     assert torch.allclose(observer(video.flip(1)), observer(video).flip(1), rtol=1e-3)
 
 
+def test_familiarity_knows_both_of_two_sets_of_clips_that_were_joined(monkeypatch):
+    monkeypatch.setattr(d, "_SAMPLE", 40)
+    scenes = [d.sample_scenes(40, 0, d.ON_TOP | {"side": side}) for side in (1, -1)]
+    observer = d.familiarity(d.film(np.concatenate(scenes)))
+    first, second = (observer(d.draw(d.film(part[:8]))).mean() for part in scenes)
+    assert 0.5 < first / second < 2
+
+
 # ==== 10. Predictions
 
 BABIES = {  # does the block fall in: contact, type, overlap, shape, resting, balanced, hovering?
