@@ -2823,7 +2823,7 @@ def test_importing_has_no_side_effects(tmp_path):
 def test_the_readmes_code_runs_as_printed(out, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(d.PRESETS, "quick", TINY)
-    shutil.copytree(out, "runs/quick")
+    d.train(d.Run("runs/quick", replace(TINY, epochs=6)), "cpu")
     readme = (HERE / "README.md").read_text(encoding="utf-8")
     notebook = {}
     for snippet in re.findall(r"```python\n(.*?)```", readme, re.DOTALL):
@@ -2831,7 +2831,7 @@ def test_the_readmes_code_runs_as_printed(out, tmp_path, monkeypatch, capsys):
 
     assert Path("film.gif").read_bytes().startswith(b"GIF")
     assert (notebook["fooled"]["accuracy"], notebook["fooled"]["control_accuracy"]) == (1, 0.5)
-    assert capsys.readouterr().out.count("Asked what happens next") == 3
+    assert capsys.readouterr().out.count("Asked what happens next") == 6
 
     # Each planted world obeys exactly its theory.
     for theory in ("contact", "type", "overlap"):
