@@ -1375,25 +1375,25 @@ _FRAME_BY_FRAME = {nn.Sequential, nn.Conv2d, nn.ReLU, nn.Flatten, nn.Linear, nn.
 
 def _encode_quickly(model: RSSM, frames: Tensor) -> Tensor:
     """A row of frames' features, in parts and without repeats wherever that changes nothing."""
-    # A layer that you add, such as batch norm, may learn from the batch. So it gets all of it.
     layers = {type(layer) for layer in model.encoder.modules() if layer.training}
-    if not layers <= _FRAME_BY_FRAME:
+    if not layers <= _FRAME_BY_FRAME:  # a layer such as batch norm learns from the whole batch
         return model._encode(frames)
 
     # Two frames in three repeat the last. Skip them, unless each needs a gradient of its own.
-    shown = torch.arange(len(frames))  # for each frame given, its place among those encoded
+    is_new = np.ones(len(frames), dtype=bool)
     if frames.is_cpu and not frames.requires_grad:
-        frames, shown = frames.unique_consecutive(dim=0, return_inverse=True)
+        is_new[1:] = (frames[1:].numpy() != frames[:-1].numpy()).any(axis=(1, 2, 3))
+        frames = frames[is_new]
 
-    # To save memory, a CPU takes 32 frames at a time, and a GPU 64 clips' worth.
-    parts = frames.split(32 if _device(model).type == "cpu" else 1280)
-    return torch.cat([model._encode(part) for part in parts])[shown]
+    parts = frames.split(32 if _device(model).type == "cpu" else 1280)  # to save memory
+    features = torch.cat([model._encode(part) for part in parts])
+    return features[is_new.cumsum() - 1]  # each frame takes those of the latest new one
 
 
 def _decode_whole_frames(model: RSSM, beliefs: Tensor) -> Tensor:
-    """Every pixel, eight frames at a time, which is little enough to stay in a CPU's cache."""
+    """Every pixel, four frames at a time, which is little enough to stay in a CPU's cache."""
     every_pixel = torch.arange(PIXELS**2, device=beliefs.device)[None]
-    return torch.cat([model.decode(few, every_pixel) for few in beliefs.split(8)])
+    return torch.cat([model.decode(few, every_pixel) for few in beliefs.split(4)])
 
 
 def _with_only_frames(function: Callable, frames: Any) -> Callable:
@@ -1685,7 +1685,7 @@ def familiarity(clips: Clips) -> Observer:
         """The squared distance from each frame to its 25th nearest in memory."""
         surprise = []
         for few in _checked_video(videos).detach().cpu().split(16):
-            # Repeats are skipped, as in `_encode_quickly`.
+            # A frame that repeats the last is skipped, for speed.
             new, shown = few.flatten(0, 1).unique_consecutive(dim=0, return_inverse=True)
             distances = torch.cdist(sketch(new), memory)
             nearest = distances.topk(neighbours, largest=False).values
@@ -1771,7 +1771,8 @@ def ask(predictor: Callable[[Array], Video], questions: dict[str, Clips] | None 
     _check_tables(questions)
     seen = {}
     for name, clips in questions.items():
-        held = _as_uint8(draw(clips._replace(poses=clips.poses[:, :RELEASE])))
+        start = _as_uint8(draw(clips._replace(poses=clips.poses[:, :1])))
+        held = start.repeat(RELEASE, axis=1)
         seen[name] = _read_out(_checked_prediction(predictor, held, _ENDS), clips)
 
     # The block must be seen on the whole, and must not simply vanish from any kind of scene.
