@@ -2216,12 +2216,14 @@ def summarise(results: Results | str | Path) -> str:
         spread = "This is one seed: +/- is its line's standard error, and seeds differ more."
     marks = results.get("thresholds", {"pass": PASS, "streak": STREAK})  # format 1 has none
     sentences = [
-        f"{spread} Extra surprise at the impossible video is in nats a video, and a slope is its "
-        "growth, in nats a video per epoch; the paper's epochs were longer. Accuracy and control "
-        "are the shares of probes, at the last epoch, in which that video surprises more than the "
-        "fall, and more than a block that rightly stays. A rule is learned if both end at "
-        f"{marks['pass']} or more. Its onset is the first of {marks['streak']} such epochs in a "
-        "row, so a rule learned in the last epochs has the onset 'never'."
+        f"{spread} Months is the age at which babies have the rule. Extra surprise at the "
+        "impossible video is in nats a video, and a slope is its growth, in nats a video per "
+        "epoch; the paper's epochs were longer. Slopes within their +/- of each other may be ties. "
+        "Accuracy and control are the shares of test scenes, at the last epoch, in which that "
+        "video surprises more than the fall, and more than a block that rightly stays. A rule is "
+        f"learned if both end at {marks['pass']} or more. Its onset is the first of "
+        f"{marks['streak']} such epochs in a row, so one learned at the very end shows 'never'. "
+        "Below, < means 'comes before'."
     ]
 
     learned = sum(verdict["learned"])
@@ -2229,8 +2231,8 @@ def summarise(results: Results | str | Path) -> str:
         sentences.append(
             f"{learned} of {seeds} seeds learned every rule. By the paper's measure, steeper is "
             f"earlier: {verdict['slope']['order']}. That is the children's order in "
-            f"{verdict['slope']['seeds_in_childrens_order']} of those {learned}. The onsets are in "
-            f"it in {verdict['onset']['seeds_in_childrens_order']}."
+            f"{verdict['slope']['seeds_in_childrens_order']} of those {learned}. By onsets, "
+            f"{verdict['onset']['seeds_in_childrens_order']} of them have the children's order."
         )
     else:
         sentences.append(
@@ -2241,8 +2243,8 @@ def summarise(results: Results | str | Path) -> str:
         times = np.array([-results["familiarity"][name]["delta_kl"] for name in rules])
         matches = _in_childrens_order(times, [rule["months"] for rule in rules.values()])
         sentences.append(
-            "An observer that knows no physics, only which pictures are familiar, ranks them by "
-            f"the size of its surprise: {_order(times[None], list(rules))}. That "
+            "An observer that knows no physics, only which pictures are familiar, ranks the rules "
+            f"from most surprising to least: {_order(times[None], list(rules))}. That "
             f"{'is' if matches else 'is not'} the children's order."
         )
 
@@ -2260,11 +2262,11 @@ def _summarise_predictions(predictions: Results, seeds: int) -> list[str]:
         return f"{np.mean(curves, axis=0)[-1]:.0%}"
 
     stages = predictions["verdict"]
-    paths = [" then ".join(path) or "no theory" for path in stages["first_held"]]
+    paths = [" then ".join(path) or "none" for path in stages["first_held"]]
     history = (
         f"Asked what happens next, {stages['seeds_in_childrens_order']} of {seeds} seeds went "
-        f"through a baby's four stages in order. The theories held, for one epoch or more, were: "
-        f"{tally(paths)}."
+        f"through a baby's four stages in order ({', '.join(STAGES[1:])}). The theories held, for "
+        f"one epoch or more, were: {tally(paths)}."
     )
     if "truth" not in predictions:  # results of format 2 end here
         return [history]
@@ -2279,10 +2281,10 @@ def _summarise_predictions(predictions: Results, seeds: int) -> list[str]:
         f"At the end, {predictions['wrong_at_end'].count([])} of {seeds} seeds get all "
         f"{len(predictions['truth'])} problems right. They end at: {tally(endings)}."
     )
-    if "draws_gap" in predictions:
+    if "draws_gap" in predictions and np.any(predictions["draws_block"], axis=0)[-1]:
         end += (
             f" They expect {at_end(predictions['falls']['hovering'])} of the hovering blocks to "
-            f"fall, and draw the gap under {at_end(predictions['draws_gap'])}."
+            f"fall, and draw {at_end(predictions['draws_gap'])} of them in mid-air to begin with."
         )
     if any("middle" in path for path in stages["first_held"]):
         end += (

@@ -1774,7 +1774,7 @@ def test_the_summary_says_in_words_where_each_seed_ends():
     assert "middle, wrong about hovering (1 of 3)" in text
     assert "between theories, wrong about hovering (1 of 3)" in text
     assert "shape, wrong about nothing (1 of 3)" in text
-    assert "expect 50% of the hovering blocks to fall, and draw the gap under 60%" in text
+    assert "expect 50% of the hovering blocks to fall, and draw 60% of them in mid-air" in text
     assert "Middle is a shortcut" in text
 
 
