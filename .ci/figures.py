@@ -25,11 +25,10 @@ RUNS = {  # name: file in figures/, title, command line
     "sgd": ("results_sgd.json", "SGD, after stills", "all --preset sgd"),
 }
 
-# A run's own recipe and scenes, in worlds that obey a baby's theory. With stacks only, nothing
-# would ever move in the worlds of contact and type.
+# Worlds that obey a baby's theory, with our mix of scenes. With stacks only, nothing would ever
+# move in the worlds of contact and type, and no network would meet a hovering block.
 PLANTED = {  # name: config, worlds, seeds
-    "default": (d.PRESETS["default"], ["contact", "type", "overlap"], [0]),
-    "stacks": (replace(d.PRESETS["adam"], stacks=1), ["overlap"], [0]),
+    "short": (replace(d.PRESETS["quick"], epochs=24), ["contact", "type", "overlap"], [0]),
 }
 
 
