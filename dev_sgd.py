@@ -72,13 +72,7 @@ Results = dict[str, Any]
 class Config:
     """Skim the settings. They were tuned until the rules were learned, in whatever order."""
 
-    seeds: tuple[int, ...] = (
-        0,
-        1,
-        2,
-        3,
-        4,
-    )  # one network for each; `replicate` takes one seed itself
+    seeds: tuple[int, ...] = (0, 1, 2, 3, 4)  # one network for each; `replicate` trains just one
     epochs: int = 80  # snapshots to take; a regression needs three
     train_size: int = 1024  # clips in one epoch
     pool: int = 32768  # distinct clips; raised to an epoch's, if fewer
