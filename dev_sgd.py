@@ -3309,7 +3309,7 @@ def _comparison_figure(runs: dict[str, Results]) -> Figure:
 
 
 def _falls_panel(ax: Axes, results: Results, times: Any, colours: dict[str, str]) -> None:
-    """The mean over the seeds that draw the block."""
+    """The mean over the seeds that draw the block. Gray is the share of gaps that they draw."""
     predictions = results["predictions"]
 
     def mean(curves: Any) -> Array:
@@ -3319,8 +3319,7 @@ def _falls_panel(ax: Axes, results: Results, times: Any, colours: dict[str, str]
         style = "-" if _should_fall(name, results) else "--"
         ax.plot(times, mean(curves), style, color=colours[name], label=name)
     if "draws_gap" in predictions:
-        gap = ax.fill_between(times, mean(predictions["draws_gap"]), color="0.88")
-        ax.legend([gap], ["hovering block\ndrawn in mid-air"], fontsize="x-small", frameon=False)
+        ax.fill_between(times, mean(predictions["draws_gap"]), color="0.88")
     ax.set_ylim(-0.03, 1.03)
 
 
@@ -3337,7 +3336,8 @@ def _problem_key(figure: Any, runs: list[Results]) -> dict[str, str]:
         ax = figure.add_subplot(1, len(falls), i + 1, xticks=[], yticks=[])
         ax.imshow(starts[i], visible=name in PROBLEMS)
         ax.set_title(name, color=colours[name], weight="bold")
-        ax.set_xlabel("really falls" if falls[name] else "stays (dashed)")
+        note = "\n(gray: gap drawn)" if name == "hovering" else ""
+        ax.set_xlabel(("really falls" if falls[name] else "stays (dashed)") + note)
     return colours
 
 

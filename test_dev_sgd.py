@@ -2837,3 +2837,61 @@ def test_the_readmes_code_runs_as_printed(out, tmp_path, monkeypatch, capsys):
     for theory in ("contact", "type", "overlap"):
         answer = ask(oracle(partial(notebook["plant"], theory)))
         assert list(answer["falls"].values()) == BABIES[theory]
+
+
+def column_of_the_finding(results):
+    """One run's cells in the README's table, by row, worked out afresh from its curves."""
+    rules, predictions = list(results["rules"].values()), results["predictions"]
+    theories, draws = predictions["theory"], np.array(predictions["draws_block"])
+
+    def count(seeds):
+        return f"{sum(seeds)} of {len(seeds)}"
+
+    def rising(by_rule):
+        return count((np.diff(np.array(by_rule, dtype=float), axis=0) > 0).all(axis=0))
+
+    def median_onset(curves):
+        passes = (np.array(curves) >= 0.75) & draws
+        streaks = passes[:, :-2] & passes[:, 1:-1] & passes[:, 2:]
+        median = np.median([seed.argmax() if seed.any() else np.inf for seed in streaks])
+        return f"{median:g}" if median < np.inf else "never"
+
+    cells = {}
+    for name, rule in results["rules"].items():
+        cells[f"Slope: {name}"] = f"{np.mean(rule['slope']):.2f}"
+        if len(theories) > 1:
+            low, high = scipy.stats.ttest_1samp(rule["slope"], 0).confidence_interval()
+            cells[f"Slope: {name}"] += f" ± {(high - low) / 2:.2f}"
+
+    stretches = [
+        (len(list(run)), theory)
+        for seed in theories
+        for theory, run in itertools.groupby(seed)
+        if theory in ("contact", "type", "overlap")
+    ]
+    return cells | {
+        "Slopes in the babies' order": rising([-np.array(rule["slope"]) for rule in rules]),
+        "Onsets in the babies' order": rising([rule["onset"] for rule in rules]),
+        "End passing all four rules": count(results["verdict"]["learned"]),
+        "Hold *middle* at some time": count(["middle" in seed for seed in theories]),
+        "End at *shape*": count([seed[-1] == "shape" for seed in theories]),
+        "Longest unbroken stage before *shape*": (
+            "*{1}*, {0} epochs".format(*max(stretches)) if stretches else "none"
+        ),
+        "Epoch from which `contact` falls": median_onset(predictions["falls"]["contact"]),
+        "… `shape` falls": median_onset(predictions["falls"]["shape"]),
+        "… `hovering` falls": median_onset(predictions["falls"]["hovering"]),
+        "… its gap is drawn": median_onset(predictions["draws_gap"]),
+    }
+
+
+def test_the_readmes_table_recomputes_from_the_committed_results():
+    readme = (HERE / "README.md").read_text(encoding="utf-8")
+    table = re.search(r"^\| \| The paper .*?\n\n", readme, re.DOTALL | re.MULTILINE)[0]
+    header, _, *rows = (line.strip("| ").split(" | ") for line in table.strip().splitlines())
+    paths = re.findall(r"\((figures/.*?)\)", " ".join(header))
+    assert len(paths) == 4
+
+    for i, path in enumerate(paths):
+        printed = {row[0]: row[i - 4] for row in rows}
+        assert printed == column_of_the_finding(json.loads((HERE / path).read_bytes()))
