@@ -2888,7 +2888,7 @@ def column_of_the_finding(results):
 def test_the_readmes_table_recomputes_from_the_committed_results():
     readme = (HERE / "README.md").read_text(encoding="utf-8")
     table = re.search(r"^\| \| The paper .*?\n\n", readme, re.DOTALL | re.MULTILINE)[0]
-    header, _, *rows = (line.strip("| ").split(" | ") for line in table.strip().splitlines())
+    header, _, *rows = (re.split(r" *\| *", line)[1:-1] for line in table.strip().splitlines())
     paths = re.findall(r"\((figures/.*?)\)", " ".join(header))
     assert len(paths) == 4
 

@@ -2,7 +2,7 @@
 
     python .ci/figures.py [runs] [planted] [comparison]
 
-With no argument it does all three, which takes about four hours on two cores. What is already
+With no argument it does all three, which takes about three hours on two cores. What is already
 finished in runs/ is kept, so delete that folder after an edit to dev_sgd.py.
 """
 
@@ -28,7 +28,7 @@ RUNS = {  # name: file in figures/, title, command line
 # Worlds that obey a baby's theory, with our mix of scenes. With stacks only, nothing would ever
 # move in the worlds of contact and type, and no network would meet a hovering block.
 PLANTED = {  # name: config, worlds, seeds
-    "short": (replace(d.PRESETS["quick"], epochs=24), ["contact", "type", "overlap"], [0]),
+    "short": (replace(d.PRESETS["quick"], epochs=24), ["contact", "type"], [0]),
 }
 
 
