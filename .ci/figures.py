@@ -28,7 +28,7 @@ RUNS = {  # name: file in figures/, title, command line
 # Worlds that obey a baby's theory, with our mix of scenes. With stacks only, nothing would ever
 # move in the worlds of contact and type, and no network would meet a hovering block.
 PLANTED = {  # name: config, worlds, seeds
-    "short": (replace(d.PRESETS["quick"], epochs=24), ["contact", "type", "overlap"], [0]),
+    "default": (d.PRESETS["default"], ["contact", "type", "overlap"], [0, 1, 2]),
 }
 
 
