@@ -3249,8 +3249,8 @@ def _video_figures(results: Results, model_at: Callable, stimuli: Stimuli) -> di
 
 def _development_figure(results: Results) -> Figure:
     """How often each snapshot expects a fall, and which theory that makes."""
-    figure: Any = _Picture(8, 7.5)
-    curves, key = figure.subfigures(2, height_ratios=[3.5, 1])
+    figure: Any = _Picture(8, 8)
+    curves, key = figure.subfigures(2, height_ratios=[3, 1])
     top, bottom = curves.subplots(2, sharex=True)
 
     _falls_panel(top, results, results["epochs"], _problem_key(key, [results]))
@@ -3274,8 +3274,8 @@ def _development_figure(results: Results) -> Figure:
 
 def _comparison_figure(runs: dict[str, Results]) -> Figure:
     """A column for each run: delta KL above, and the shares of falls below."""
-    figure: Any = _Picture(max(2.6 * len(runs), 8), 7)
-    curves, key = figure.subfigures(2, height_ratios=[3.5, 1])
+    figure: Any = _Picture(max(2.6 * len(runs), 8), 7.5)
+    curves, key = figure.subfigures(2, height_ratios=[3, 1])
     tops, bottoms = curves.subplots(2, len(runs), squeeze=False, sharex="col")
 
     # A rule or a problem has one colour, in whichever runs have it.
@@ -3324,7 +3324,7 @@ def _falls_panel(ax: Axes, results: Results, times: Any, colours: dict[str, str]
 
 
 def _problem_key(figure: Any, runs: list[Results]) -> dict[str, str]:
-    """A small picture of each problem, as the key to the curves. Returns their colours."""
+    """The key: each problem, and the age from which babies expect its fall. Returns colours."""
     falls = {name: _should_fall(name, run) for run in runs for name in run["predictions"]["falls"]}
     colours = _colours(falls)
     if not falls:
@@ -3336,8 +3336,11 @@ def _problem_key(figure: Any, runs: list[Results]) -> dict[str, str]:
         ax = figure.add_subplot(1, len(falls), i + 1, xticks=[], yticks=[])
         ax.imshow(starts[i], visible=name in PROBLEMS)
         ax.set_title(name, color=colours[name], weight="bold")
-        note = "\n(gray: gap drawn)" if name == "hovering" else ""
-        ax.set_xlabel(("really falls" if falls[name] else "stays (dashed)") + note)
+        ages = [RULES[rule].months for rule in RULES if name in THEORIES.get(rule, [])]
+        babies = f" (babies:\n{min(ages):g} months)" if ages else ""
+        ax.set_xlabel("falls" + babies if falls[name] else "stays (dashed)")
+    if "hovering" in falls:
+        figure.suptitle("Gray: the share of hovering blocks whose gap it draws", size="medium")
     return colours
 
 

@@ -2562,6 +2562,8 @@ def test_each_curve_is_drawn_under_its_own_label():
     assert staircase.lines[0].get_ydata()[:25:5] == pytest.approx([1, 2, 3, 4, 5])  # 0 is middle
     assert [ax.get_title() for ax in key if ax.images] == list(d.PROBLEMS)
     assert ["falls" in ax.get_xlabel() for ax in key] == BABIES["shape"]
+    months = [re.findall(r"([\d.]+) months", ax.get_xlabel()) for ax in key]
+    assert months == [["3"], ["5"], ["6.5"], ["12.5"], [], [], ["3"]]  # hovering comes with contact
     assert left["pass mark"][0] == right["pass mark"][0] == 0.75
 
     falls = curves_by_label(falls)
