@@ -2852,11 +2852,13 @@ def column_of_the_finding(results):
     def rising(by_rule):
         return count((np.diff(np.array(by_rule, dtype=float), axis=0) > 0).all(axis=0))
 
-    def median_onset(curves):
+    def onsets(curves):
         passes = (np.array(curves) >= 0.75) & draws
         streaks = passes[:, :-2] & passes[:, 1:-1] & passes[:, 2:]
-        median = np.median([seed.argmax() if seed.any() else np.inf for seed in streaks])
-        return f"{median:g}" if median < np.inf else "never"
+        return np.where(streaks.any(axis=1), streaks.argmax(axis=1), np.inf)
+
+    def median(epochs):
+        return f"{np.median(epochs):g}".replace("inf", "never")
 
     cells = {}
     for name, rule in results["rules"].items():
@@ -2865,25 +2867,24 @@ def column_of_the_finding(results):
             low, high = scipy.stats.ttest_1samp(rule["slope"], 0).confidence_interval()
             cells[f"Slope: {name}"] += f" ± {(high - low) / 2:.2f}"
 
-    stretches = [
-        (len(list(run)), theory)
-        for seed in theories
-        for theory, run in itertools.groupby(seed)
-        if theory in ("contact", "type", "overlap")
-    ]
+    falls = {name: onsets(predictions["falls"][name]) for name in d.RULES}
+    hovering = onsets(predictions["falls"]["hovering"])
+    last = (hovering > np.max(list(falls.values()), axis=0)) & (hovering < np.inf)
+    between = {"contact", "type", "overlap"}
+
+    cells |= {f"Onset: `{name}` falls": median(epochs) for name, epochs in falls.items()}
     return cells | {
         "Slopes in the babies' order": rising([-np.array(rule["slope"]) for rule in rules]),
         "Onsets in the babies' order": rising([rule["onset"] for rule in rules]),
-        "End passing all four rules": count(results["verdict"]["learned"]),
-        "Hold *middle* at some time": count(["middle" in seed for seed in theories]),
-        "End at *shape*": count([seed[-1] == "shape" for seed in theories]),
-        "Longest unbroken stage before *shape*": (
-            "*{1}*, {0} epochs".format(*max(stretches)) if stretches else "none"
+        "Pass all four rules at the end": count(results["verdict"]["learned"]),
+        "Onset: `hovering` falls": median(hovering),
+        "Onset: it is drawn in mid-air": median(onsets(predictions["draws_gap"])),
+        "Get `hovering` last": count(last),
+        "Ever hold *contact*, *type* or *overlap*": count(
+            [bool(between & set(s)) for s in theories]
         ),
-        "Epoch from which `contact` falls": median_onset(predictions["falls"]["contact"]),
-        "… `shape` falls": median_onset(predictions["falls"]["shape"]),
-        "… `hovering` falls": median_onset(predictions["falls"]["hovering"]),
-        "… its gap is drawn": median_onset(predictions["draws_gap"]),
+        "Ever hold the shortcut, *middle*": count(["middle" in seed for seed in theories]),
+        "End with all seven right (*shape*)": count([seed[-1] == "shape" for seed in theories]),
     }
 
 
@@ -2895,5 +2896,5 @@ def test_the_readmes_table_recomputes_from_the_committed_results():
     assert len(paths) == 4
 
     for i, path in enumerate(paths):
-        printed = {row[0]: row[i - 4] for row in rows}
+        printed = {row[0]: row[i - 4] for row in rows if not row[0].startswith("**")}
         assert printed == column_of_the_finding(json.loads((HERE / path).read_bytes()))

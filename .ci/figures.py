@@ -21,14 +21,14 @@ import dev_sgd as d  # noqa: E402
 RUNS = {  # name: file in figures/, title, command line
     "default": ("results.json", "Muon", "all"),
     "adam": ("results_adam.json", "Adam", "all --preset adam"),
-    "stacks": ("results_stacks.json", "Adam, stacks only", "all --preset adam --stacks 1"),
+    "stacks": ("results_stacks.json", "Adam, stacks only", "all --preset adam --stacks 1 --seeds 0"),
     "sgd": ("results_sgd.json", "SGD, after stills", "all --preset sgd"),
 }
 
 # Worlds that obey a baby's theory, with our mix of scenes. With stacks only, nothing would ever
 # move in the worlds of contact and type, and no network would meet a hovering block.
 PLANTED = {  # name: config, worlds, seeds
-    "default": (d.PRESETS["default"], ["contact", "type", "overlap"], [0, 1, 2]),
+    "short": (replace(d.PRESETS["quick"], epochs=24), ["contact", "type", "overlap"], [0]),
 }
 
 
