@@ -2878,7 +2878,7 @@ def column_of_the_finding(results):
         "Onsets in the babies' order": rising([rule["onset"] for rule in rules]),
         "Pass all four rules at the end": count(results["verdict"]["learned"]),
         "Onset: `hovering` falls": median(hovering),
-        "Onset: it is drawn in mid-air": median(onsets(predictions["draws_gap"])),
+        "Onset: the gap under it is drawn": median(onsets(predictions["draws_gap"])),
         "Get `hovering` last": count(last),
         "Ever hold *contact*, *type* or *overlap*": count(
             [bool(between & set(s)) for s in theories]
