@@ -21,7 +21,11 @@ import dev_sgd as d  # noqa: E402
 RUNS = {  # name: file in figures/, title, command line
     "default": ("results.json", "Muon", "all"),
     "adam": ("results_adam.json", "Adam", "all --preset adam"),
-    "stacks": ("results_stacks.json", "Adam, stacks only", "all --preset adam --stacks 1"),
+    "stacks": (
+        "results_stacks.json",
+        "Adam, stacks only",
+        "all --preset adam --stacks 1 --seeds 0",
+    ),
     "sgd": ("results_sgd.json", "SGD, after stills", "all --preset sgd"),
 }
 
