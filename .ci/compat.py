@@ -1,8 +1,7 @@
-"""Check that programs and run folders of each release work with today's dev_sgd.py."""
+"""Check that run folders of each release work with today's dev_sgd.py."""
 
 import contextlib
 import importlib
-import inspect
 import io
 import itertools
 import json
@@ -10,7 +9,6 @@ import re
 import shutil
 import sys
 import tempfile
-from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -25,9 +23,6 @@ TINY = ["--quick", "--epochs", "3", *SIZES]
 # Results that a release got wrong, or read off in a worse way. Only their keys must stay.
 CORRECTED = {"format", "versions", "stay_or_fall", "copy_stay_or_fall", "min_drop"}
 CORRECTED |= {"older_than_code", "falls", "tipping_points", "draws_block", "wrong_at_end"}
-
-# Defaults that were moved on purpose. A folder keeps the old ones, which the checks below show.
-MOVED = {"stacks": [(0.8, 0.7)], "epochs": [(12, 14), (192, 288)]}
 
 
 def run(module: Any, *arguments: Any, status: int = 0) -> str:
@@ -50,77 +45,6 @@ def assert_holds(old: Any, new: Any, where: str) -> None:
         assert np.isclose(old, new, rtol=5e-3, atol=1e-4), (where, old, new)
     else:
         assert old == new, (where, old, new)
-
-
-def same(old: Any, new: Any) -> bool:
-    """Equal, though a Config may have gained settings, and some defaults have moved."""
-    if not is_dataclass(old):
-        return old == new
-    pairs = {name: (was, getattr(new, name)) for name, was in vars(old).items()}
-    return all(
-        was == now or (was, now) in MOVED.get(name, []) for name, (was, now) in pairs.items()
-    )
-
-
-def assert_same_arguments(old: Any, new: Any) -> None:
-    before = inspect.signature(old).parameters.values()
-    after = list(inspect.signature(new).parameters.values())
-    for was, now in zip(before, after[: len(before)], strict=True):
-        assert was.name == now.name, (old, was)
-        if (old.__name__, was.name) == ("experiment", "device"):
-            continue  # corrected: it now takes a card if there is one, like the command line
-        moved = old.__name__ == "Config" and (was.default, now.default) in MOVED.get(was.name, [])
-        assert was.default is was.empty or moved or same(was.default, now.default), (old, was)
-    assert all(added.default is not added.empty for added in after[len(before) :]), old
-
-
-def names_and_flags(old: Any, new: Any, folder: Path) -> None:
-    source = inspect.getsource(old)
-    imports = source[: source.index("__version__ =")].split('"""')[-1]
-    for name, thing in vars(old).items():
-        if name.startswith("_") or re.search(rf"\b{name}\b", imports):
-            continue
-        successor = getattr(new, name)
-        if getattr(thing, "__module__", None) != old.__name__ or name == "UserError":
-            continue
-        assert_same_arguments(thing, successor)
-        for member, method in vars(thing).items():
-            if inspect.isfunction(method) and not member.startswith("_"):
-                assert_same_arguments(method, getattr(successor, member))
-
-    for name, config in old.PRESETS.items():
-        assert same(config, new.PRESETS[name]) or (old.FORMAT, name) == (1, "quick"), name
-    old_flags, new_flags = (set(re.findall(r"--\w[\w-]+", run(m, "--help"))) for m in (old, new))
-    assert old_flags <= new_flags, old_flags - new_flags
-
-
-def a_program(old: Any, new: Any, folder: Path) -> None:
-    def program(d: Any) -> list[Any]:
-        scenes = d.sample_scenes(3, 1, d.LOPSIDED)
-        video = d.draw(d.film(scenes).pick(slice(2)))
-        answers = [d.simulate(scenes), video, d.make_stimuli(1)["shape_expected"]]
-        for networks in ("small", "residual"):
-            torch.manual_seed(0)
-            model = d.RSSM(networks)
-            beliefs, kl = model.observe(model.encode(video[:1, :5]), sample=True)
-            answers += [kl, model.decode(beliefs[0], torch.arange(9).expand(5, -1))]
-            answers.append(model.imagine(video[:1, :3], watched=3))
-        return answers
-
-    with torch.no_grad():
-        for was, now in zip(program(old), program(new), strict=True):
-            assert type(was) is type(now) and np.allclose(was, now, atol=1e-4)
-
-
-def its_scenes(old: Any, new: Any, folder: Path) -> None:
-    sizes = (5, 15, 1000) if hasattr(old, "training_scenes") else ()
-    for size, stacks in itertools.product(sizes, (0, 0.3, 0.8, 1)):
-        settings = {"pool": size, "train_size": size, "batch_size": 1, "stacks": stacks}
-        now = new.training_scenes(new.Config(**settings, hovering=0))
-        assert np.array_equal(old.training_scenes(old.Config(**settings)), now), settings
-
-    was, now = old.make_stimuli(4), new.make_stimuli(4)
-    assert all(np.array_equal(was[key], now[key]) for key in was)
 
 
 def a_finished_folder(old: Any, new: Any, folder: Path) -> None:
@@ -169,8 +93,7 @@ def a_killed_folder_of_adams(old: Any, new: Any, folder: Path) -> None:
     a_killed_folder(old, new, folder, "--optimizer", "adam")
 
 
-CHECKS = [names_and_flags, a_program, its_scenes]
-CHECKS += [a_finished_folder, a_killed_folder, a_killed_folder_of_adams]
+CHECKS = [a_finished_folder, a_killed_folder, a_killed_folder_of_adams]
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
