@@ -2725,7 +2725,6 @@ def train(
     run: Run,
     device: str | None = None,
     float32: bool = False,
-    compile: bool = False,
     until: int | None = None,
 ) -> None:
     """Train whichever of the run's seeds are not finished, or only up to the epoch `until`."""
@@ -2734,8 +2733,6 @@ def train(
     if until is not None:
         last = min(_checked_value("--until", until, int, (0, math.inf)), last)
     device = _checked_device(device)
-    if compile:
-        _check_compiler(device)
 
     with ExitStack() as locks:
         jobs, newborn = [], []
@@ -2744,9 +2741,6 @@ def train(
             locks.enter_context(_locked(run._folder(seed)))
             model = make_model(config, seed, device)
             model.mixed &= not float32
-            if compile:
-                model._encode = torch.compile(model._encode)  # type: ignore
-                model.decode = torch.compile(model.decode)  # type: ignore
             optimizer = make_optimizer(model, config)
 
             epochs = range(_resume(run, seed, model, optimizer), last + 1)
@@ -2773,9 +2767,9 @@ def train(
         held_out = film(validation_scenes(config), device)
 
         # A thread for each seed, however few the cores: the system shares them out, so five
-        # seeds on two cores end together. But the compiler works in one thread at a time.
+        # seeds on two cores end together.
         jobs = [partial(job, clips, held_out) for job in jobs]
-        _in_threads("training", jobs, work, config, device, threads=1 if compile else len(jobs))
+        _in_threads("training", jobs, work, config, device, threads=len(jobs))
 
 
 def _train_seed(
@@ -2872,14 +2866,6 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, states: dict, path: Path)
         saved = {value.shape for name, value in state.items() if name != "step"}
         if i >= len(shapes) or saved - {shapes[i]}:
             raise UserError(f"the optimiser's weights were edited after {path}: use a new --out")
-
-
-def _check_compiler(device: str) -> None:
-    _say("trying the compiler ...")
-    try:
-        torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
-    except RuntimeError as error:
-        raise UserError(f"--compile does not work here ({_first_line(error)})") from None
 
 
 def _first_line(error: BaseException) -> str:
@@ -3546,7 +3532,6 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--until", type=int, help="stop training after this epoch; a later command can go on")
     add("--device", help="cpu, cuda, cuda:1 ... [cuda if there is one]")
     add("--float32", action="store_true", help="never compute in bfloat16")
-    add("--compile", action="store_true", help="torch.compile encoder and decoder; no use on a CPU")
     comments = dict(re.findall(r"^    (\w+): .* = .*  # (.*)", _SOURCE, re.MULTILINE))
     for setting in fields(Config):  # the help is each one's comment there
         comment = comments.get(setting.name, "").replace("%", "%%")
@@ -3591,7 +3576,7 @@ def _dispatch(args: argparse.Namespace) -> None:
     if args.command in ("train", "all"):
         if args.pool and args.pool < run.config.train_size:
             _say(f"--pool {args.pool} is less than an epoch, and is raised to one")
-        train(run, args.device, args.float32, args.compile, args.until)
+        train(run, args.device, args.float32, args.until)
     if args.command == "probe":
         probe(run, args.device)
     if args.command == "all" and max(map(run._reached, run.seeds)) < _MIN_EPOCHS:

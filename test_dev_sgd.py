@@ -2366,29 +2366,6 @@ def test_a_centred_network_is_loaded_as_one(tmp_path):
     assert loss == pytest.approx(run.losses(0)[1, -1])
 
 
-def test_the_compile_flag_hands_graphs_to_the_compiler(tmp_path, finished, monkeypatch):
-    graphs = []
-    compile = torch.compile
-
-    def backend(graph, example_inputs):
-        graphs.append(graph.code)
-        return graph
-
-    monkeypatch.setattr(torch, "compile", lambda function: compile(function, backend=backend))
-    assert cli("train", *FLAGS, "--compile", "--out", tmp_path) == 0
-    assert any("encoder" in code for code in graphs)
-    assert any("decoder" in code for code in graphs)
-    assert same_weights(tmp_path / "seed-0/epoch-003.pt", finished / "seed-0/epoch-003.pt")
-
-
-def test_a_missing_compiler_is_one_line(out, refused, monkeypatch):
-    def no_compiler(function):
-        raise RuntimeError("backend='inductor' raised:\nNo working C++ compiler\nand 80 lines more")
-
-    monkeypatch.setattr(torch, "compile", no_compiler)
-    refused("--compile .*No working C", "train", *FLAGS, "--compile", "--out", out)
-
-
 def test_a_report_does_not_need_the_table(out, finished):
     (out / "surprise.csv").write_bytes(b"\xff spoiled by a spreadsheet")
     with pytest.raises(d.UserError, match="cannot read .*surprise.csv"):
