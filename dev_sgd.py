@@ -658,7 +658,6 @@ class Rule(NamedTuple):
     months: float  # the age at which babies have it
     test: Ranges  # scenes in which the block falls
     control: Ranges  # changes to `test` that make it stay
-    situation: Callable[[Array], Array] | None = None  # only for a report: see section 15
 
 
 TEETERING: Ranges = {"l_shaped": (-1, -1), "supported": (0.15, 0.3)}  # (-1, -1) is the same as -1
@@ -2388,7 +2387,6 @@ import threading
 import time
 import traceback
 import zipfile
-from collections import defaultdict
 from concurrent import futures
 from contextlib import ExitStack, suppress
 from dataclasses import fields
@@ -2709,17 +2707,6 @@ _PATIENCE = 6  # seconds between lines of progress
 _OLDER = "dev_sgd.py has changed since training."
 _Measured = dict[tuple[int, int], Results]  # by seed and epoch
 
-# A rule's situation picks out the training scenes whose falls would teach it. The report counts
-# them as its exposure, since frequency alone could explain an order.
-_SITUATIONS = {
-    "contact": lambda scenes: (scenes["gap"] > 0) | (scenes["lift"] > 0),
-    "type": lambda scenes: (scenes["gap"] == 0) & (scenes["lift"] < 0),
-    "overlap": lambda scenes: (scenes["lift"] == 0) & (scenes["supported"] < 0.5),
-    "shape": lambda scenes: (scenes["lift"] == 0) & (scenes["supported"] >= 0.5),
-}
-for _name in RULES.keys() & _SITUATIONS:
-    RULES[_name] = RULES[_name]._replace(situation=RULES[_name].situation or _SITUATIONS[_name])
-
 
 def train(
     run: Run,
@@ -2959,18 +2946,11 @@ def _results(run: Run, measured: _Measured, stimuli: Stimuli, device: str) -> Re
     scenes = run._scenes()
     scenes = scenes[_deck(len(scenes))[:_SAMPLE].numpy()]
     sample = film(scenes)
-    held_out = film(validation_scenes(run.config))
 
     _say("checking ...")
     with cpu_settings(run.config):
         familiar = evaluate(familiarity(sample), stimuli)
-        open_loop = [_open_loop(run.model(seed, last).to(device), held_out) for seed in reached]
     analysis = analyse(table("scores"), table("answers"), familiar, run.config)
-
-    falls = _really_falls(sample).numpy()
-    for name, rule in RULES.items():
-        exposure = np.mean(rule.situation(scenes) & falls) if rule.situation else None
-        analysis["rules"][name]["exposure"] = exposure
 
     versions = {module.__name__: module.__version__ for module in (torch, np, scipy, matplotlib)}
     results = {
@@ -2983,24 +2963,8 @@ def _results(run: Run, measured: _Measured, stimuli: Stimuli, device: str) -> Re
         **analysis,
         "train_loss": table("train_loss"),
         "val_loss": table("val_loss"),
-        "open_loop": open_loop,
     }
     return _plain(results)
-
-
-def _open_loop(model: RSSM, clips: Clips) -> dict[str, float]:
-    """How well the network predicts 18 frames from 2, beside copying the last frame seen."""
-    scores: Results = defaultdict(list)
-    for part in clips.split(8):
-        video = draw(part)
-        really_fell = _read_out(video[:, _ENDS], part).fell
-        guesses = {"": model.imagine(video, watched=2).cpu(), "copy_": video[:, [1] * FRAMES]}
-        for prefix, guess in guesses.items():
-            fell = _read_out(guess[:, _ENDS], part).fell
-            error = (guess - video)[:, 2:].square().flatten(1).mean(dim=1)
-            scores[prefix + "pixel_error"] += error.tolist()
-            scores[prefix + "stay_or_fall"] += (fell == really_fell).tolist()
-    return {name: sum(values) / len(values) for name, values in scores.items()}
 
 
 def _export_surprise(run: Run, seeds: list[int], measured: _Measured) -> None:

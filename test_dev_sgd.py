@@ -541,7 +541,6 @@ def test_the_simulator_drops_every_test_scene_and_holds_every_control(name):
     height = d.simulate(test)[:, :, 1]
     assert (height[:, 0] - height[:, -1]).min() > 0.3
     assert np.ptp(d.simulate(control), axis=1).max() < 1e-5
-    assert [other for other in d.RULES if d.RULES[other].situation(test).any()] == [name]
 
 
 @pytest.mark.parametrize("name", d.RULES)
@@ -1216,8 +1215,6 @@ def test_the_experiments_text_runs_on_public_names_and_gives_the_command_lines_n
     assert notebook["experiment"] is not d.experiment
 
     saved = results_in(finished)
-    for rule in saved["rules"].values():
-        del rule["exposure"]
     results = notebook["experiment"](TINY, "cpu")
     assert results == {key: saved[key] for key in results}
     assert {"rules", "predictions", "familiarity", "config"} <= results.keys()
@@ -2455,29 +2452,6 @@ def test_a_fifth_rule_needs_no_new_training_and_leaves_no_trace(out, finished, m
     assert cli("report", "--out", out) == 0
     assert results_in(out) == results_in(finished)
     assert not (out / "figures" / "surprise_drop.png").exists()
-
-
-def test_open_loop_scores_tell_a_perfect_predictor_from_a_still_one(model, monkeypatch):
-    scenes = [d.sample_scenes(3, 8, d.ON_TOP), d.sample_scenes(5, 8, d.LOPSIDED)]
-    clips = d.film(np.concatenate(scenes))
-    monkeypatch.setattr(model, "imagine", lambda video, watched: video)
-    video = d.draw(clips)
-    copy_error = (video[:, 2:] - video[:, 1:2]).square().mean().item()
-    assert d._open_loop(model, clips) == {
-        "pixel_error": 0,
-        "stay_or_fall": 1,
-        "copy_pixel_error": pytest.approx(copy_error, rel=1e-4),
-        "copy_stay_or_fall": 3 / 8,
-    }
-
-
-def test_exposure_counts_the_falls_in_each_situation(out, monkeypatch):
-    mix = [(1, d.FLOATING), (2, d.TOUCHING), (3, d.TEETERING), (4, d.LOPSIDED), (10, L | d.ON_TOP)]
-    mix.append((5, d.PROBLEMS["hovering"]))  # which touch nothing
-    scenes = np.concatenate([d.sample_scenes(n, 9, ranges) for n, ranges in mix])
-    monkeypatch.setattr(d, "training_scenes", lambda config: scenes)
-    rules = d.report(d.Run(out), device="cpu")["rules"]
-    assert [rule["exposure"] for rule in rules.values()] == [6 / 25, 2 / 25, 3 / 25, 4 / 25]
 
 
 def test_probing_works_whatever_precision_the_user_has_set(out, monkeypatch):

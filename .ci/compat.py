@@ -31,11 +31,14 @@ def run(module: Any, *arguments: Any, status: int = 0) -> str:
     return printed.getvalue()
 
 
+REMOVED = {"open_loop", "exposure"}
+
+
 def assert_holds(old: Any, new: Any, where: str) -> None:
     """Everything in `old` is also in `new`, to rounding."""
     if isinstance(old, dict):
-        assert old.keys() <= new.keys(), (where, old.keys() - new.keys())
-        for key in old.keys() - CORRECTED:
+        assert old.keys() - REMOVED <= new.keys(), (where, old.keys() - new.keys())
+        for key in old.keys() - CORRECTED - REMOVED:
             assert_holds(old[key], new[key], f"{where}.{key}")
     elif isinstance(old, list):
         assert len(old) == len(new), where
