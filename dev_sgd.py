@@ -1951,10 +1951,6 @@ MIN_DELTA_KL = 0.0  # at the last epoch; any other value would depend on an obse
 MEASURES = {"slope": -1, "onset": 1, "control_onset": 1}  # the sign that makes smaller earlier
 _MIN_EPOCHS = 3  # a line through fewer points has no error
 
-# PASS and TOLERANCE are choices, so the results also say what other choices would have given.
-_OTHER_PASS_MARKS = (0.6, 0.7, 0.75, 0.8, 0.9)
-_OTHER_TOLERANCES = (0.15, 0.25, 0.35)
-
 
 def analyse(
     surprise: Any,
@@ -2072,13 +2068,6 @@ def _verdict(rules: Results) -> Results:
             "by_learned_seed": [_order(row[None], list(rules)) for row in times],
             "seeds_in_childrens_order": sum(_in_childrens_order(row, months) for row in times),
         }
-
-    both = np.stack([_both_accuracies(rule) for rule in rules.values()], axis=1)[learned]
-    counts = {}
-    for mark in _OTHER_PASS_MARKS:
-        onsets = [[_onset(curve, mark) for curve in seed] for seed in both]
-        counts[mark] = sum(_in_childrens_order(row, months) for row in onsets)
-    verdict["onset"]["seeds_in_childrens_order_by_pass_mark"] = counts
     return verdict
 
 
@@ -2132,7 +2121,7 @@ def _analyse_predictions(answers: Sequence[Sequence[Results]], seeds: int, epoch
         errors = {name: abs(answer["falls"][name] - truth[name]) for name in truth}
         return [name for name in errors if errors[name] > TOLERANCE or not answer["draws_block"]]
 
-    theories = {t: table(partial(_theory, tolerance=t)) for t in (TOLERANCE, *_OTHER_TOLERANCES)}
+    theories = table(partial(_theory, tolerance=TOLERANCE))
     draws_block = table(lambda answer: answer["draws_block"])
     predictions = {
         "falls": {name: curves("falls", name) for name in truth},
@@ -2140,29 +2129,17 @@ def _analyse_predictions(answers: Sequence[Sequence[Results]], seeds: int, epoch
         "apart": [name for name in truth if not _stages_speak_of(name)],
         "wrong_at_end": [wrong(seed[-1]) for seed in answers],
         "draws_block": draws_block,
-        "theory": theories[TOLERANCE],
-        "could_show": list(map(_could_show, theories[TOLERANCE], draws_block)),
+        "theory": theories,
         "tipping_points": {name: curves("tipping_points", name) for name in _TIPPING_BLOCKS},
         "true_tipping_points": {
             name: _tipping_point(_really_falls(questions[f"{name} slid"]))
             for name in _TIPPING_BLOCKS
         },
-        "verdict": _stages(theories[TOLERANCE]),
-        "verdict_by_tolerance": {t: _stages(theories[t]) for t in _OTHER_TOLERANCES},
+        "verdict": _stages(theories),
     }
     if "draws_gap" in first:
         predictions["draws_gap"] = table(lambda answer: answer["draws_gap"])
     return predictions
-
-
-def _could_show(theories: list[str | None], draws_block: list[bool]) -> int:
-    """In how many of a seed's snapshots could a stage between the first and last show?
-
-    Not in fog, not while everything still stays, and not once the last stage has come.
-    """
-    first, *_, last = STAGES
-    end = theories.index(last) if last in theories else len(theories)
-    return len([epoch for epoch in range(end) if draws_block[epoch] and theories[epoch] != first])
 
 
 def _stages(theories: list[list[str | None]]) -> Results:

@@ -1621,7 +1621,6 @@ def test_a_planted_order_comes_out_as_planted(onsets, order, matches):
     for measure in d.MEASURES:
         assert verdict[measure]["order"] == order
         assert verdict[measure]["seeds_in_childrens_order"] == matches
-    assert verdict["onset"]["seeds_in_childrens_order_by_pass_mark"]["0.9"] == matches
     assert verdict["chance"] == 1 / 24
 
 
@@ -1773,25 +1772,6 @@ def test_the_summary_says_in_words_where_each_seed_ends():
     assert "shape, wrong about nothing (1 of 3)" in text
     assert "expect 50% of the hovering blocks to fall, and draw 60% of them in mid-air" in text
     assert "Middle is a shortcut" in text
-
-
-def test_only_snapshots_between_fog_or_stays_and_the_first_shape_could_show_a_stage():
-    answers = developer("type", "stays", "type", "shape", "type", "shape")
-    for answer in answers[:4]:
-        answer["draws_block"] = False
-    never_gets_there = developer("stays", "type")
-    results = d.analyse(planted([[3, 6, 9, 12]] * 2), [answers, never_gets_there])
-    assert results["predictions"]["could_show"] == [1 + 5, 26]
-    assert results["predictions"]["wrong_at_end"] == [[], ["overlap", "shape"]]
-
-
-def test_the_verdict_is_also_given_at_other_tolerances():
-    sloppy = developer(*BABIES, error=0.2)
-    by_tolerance = d.analyse(planted([[3, 6, 9, 12]]), [sloppy])["predictions"][
-        "verdict_by_tolerance"
-    ]
-    counts = {t: verdict["seeds_in_childrens_order"] for t, verdict in by_tolerance.items()}
-    assert counts == {"0.15": 0, "0.25": 1, "0.35": 1}
 
 
 @pytest.mark.parametrize("sizes, says", [([4, 3, 2, 1], "That is the"), ([1, 3, 2, 4], "is not")])

@@ -31,7 +31,8 @@ def run(module: Any, *arguments: Any, status: int = 0) -> str:
     return printed.getvalue()
 
 
-REMOVED = {"open_loop", "exposure"}
+REMOVED = {"open_loop", "exposure", "could_show", "verdict_by_tolerance"}
+REMOVED |= {"seeds_in_childrens_order_by_pass_mark"}
 
 
 def assert_holds(old: Any, new: Any, where: str) -> None:
