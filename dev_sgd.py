@@ -8,18 +8,18 @@ method called violation of expectation. Schulze Buschoff, Schulz and Binz (2022,
 the films, and after every epoch see whether impossible videos surprise it. We also ask it outright
 what will happen, and see whether its mistakes are a baby's.
 
-Start at `replicate`, the paper on half a screen. Part I needs nothing below it: cut the file where
-Part II begins, and the top is a program by itself. Only the appendix touches the disk.
+Start at `replicate`, the paper on half a screen. Each part needs only those above it: cut the file
+where Part II begins, and the top is a program by itself. Only the appendix touches the disk.
 
     Part I: the paper                       Part II: is it true?     Appendix: you may skip it
-    1 Scenes      chance -> scenes           9 Familiarity           14 Run folder
-    2 Physics     scenes -> poses           10 Predictions           15 Train, probe, report
-    3 Rasterizer  poses -> video            11 Learning to see       16 Figures
-    4 Probes      rules -> test videos      12 Verdicts              17 Command line
-    5 Model       video -> surprise         13 Checks (skip it)
+    1 Scenes      chance -> scenes           9 Familiarity           12 Figures
+    2 Physics     scenes -> poses           10 Predictions           13 Run folder
+    3 Rasterizer  poses -> video            11 Verdicts              14 Train and report
+    4 Probes      rules -> test videos                               15 Command line
+    5 Model       video -> surprise
     6 Learning    video -> weights
     7 Regression  surprise -> slopes
-    8 Checks, speed and alternatives (skip it)
+    8 Alternatives and speed
 
 Glossary
     scene       the numbers that describe two blocks and a camera, before anything moves
@@ -42,30 +42,53 @@ Glossary
 Shapes are written (n, T, 3): n scenes or clips, T = 20 frames. A name like `_this` is private.
 """
 
+import argparse
+import csv
+import io
 import itertools
+import json
 import math
-import numbers
-import warnings
+import os
+import re
+import sqlite3
+import sys
+import time
+import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from inspect import signature
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-import matplotlib
+import matplotlib.pyplot as plt
 import numpy as np
 import scipy.stats
 import torch
+from matplotlib.animation import PillowWriter
+from matplotlib.axes import Axes
+from matplotlib.colors import hsv_to_rgb
+from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.optim import Optimizer
 
-__version__ = "1.3.0"
+__version__ = "2.0.0"
 Array = np.ndarray
 Results = dict[str, Any]
 
 # Part I: the paper ################################################################################
+
+
+class UserError(ValueError):
+    """A problem that the user can mend. The command line shows it as one line."""
+
+
+def _require(condition: Any, message: str) -> None:
+    if not condition:
+        raise UserError(message)
 
 
 @dataclass(frozen=True)
@@ -78,7 +101,7 @@ class Config:
     pool: int = 32768  # distinct clips; raised to an epoch's, if fewer
     val_size: int = 256  # held-out clips
     stacks: float = 0.7  # share of clips that start with the block on top
-    probes: int = 128  # test scenes per rule; each one more takes 3 MB of memory
+    probes: int = 128  # test scenes per rule
 
     networks: str = "small"  # the encoder and decoder
     beta: float = 1.0  # weight of the KL term in the loss
@@ -91,16 +114,79 @@ class Config:
     lr: float = 4e-3  # highest learning rate
     batch_size: int = 16  # clips in one gradient step
     recipe: str = "plain"  # "centred" subtracts the wall from frames, and makes Adam forget sooner
-    stills: int = 0  # epochs of still pictures, before anything moves (Part II only)
+    stills: int = 0  # epochs of still pictures, before anything moves
     hovering: float = 1 / 3  # share of the clips that are not stacks which hover
 
     def __post_init__(self) -> None:
-        """Section 8 puts its check here, which refuses a senseless setting."""
+        for name, allowed in _ALLOWED.items():
+            for value in np.ravel(getattr(self, name)):  # one value, or each of the seeds
+                is_list = isinstance(allowed, list)
+                valid = value in allowed if is_list else allowed[0] <= value <= allowed[1]
+                _require(valid, f"{_flag(name)} must be within {allowed}, not {value}")
+        _require(0 < len(self.seeds) == len(set(self.seeds)), "--seeds must name each seed once")
+        _require(self.batch_size <= self.train_size, "--batch-size must be at most --train-size")
 
 
-PRESETS = {  # later sections add "paper", "adam" and "sgd"
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+_ALLOWED: dict[str, Any] = {  # for each setting, (lowest, highest) or a list of choices
+    "seeds": (0, 10**9),
+    "epochs": (3, 5000),
+    "train_size": (1, 5_000_000),
+    "pool": (1, 5_000_000),
+    "val_size": (1, 100_000),
+    "stacks": (0, 1),
+    "probes": (1, 2048),
+    "networks": ["small", "residual"],
+    "beta": (1e-6, 1e4),
+    "free_nats": (0, 1e4),
+    "pixel_variance": (1e-4, 1e4),
+    "pixel_stride": [1, 2, 4, 8, 16, 32, 64],
+    "optimizer": ["muon", "adam", "sgd"],
+    "schedule": ["ramp", "steps", "none"],
+    "lr": (1e-9, 1e3),
+    "batch_size": (1, 4096),
+    "recipe": ["plain", "centred"],
+    "stills": (0, 5000),
+    "hovering": (0, 1),
+}
+
+PRESETS = {
     "quick": Config(seeds=(0,), epochs=14, pool=16384, val_size=128, probes=64),
     "default": Config(),
+    # The paper's settings (A.2). It gives no pixel variance and no number of seeds: we take 1.
+    "paper": Config(
+        seeds=(0,),
+        epochs=200,
+        train_size=99_000,
+        val_size=1000,
+        networks="residual",
+        free_nats=0.0,
+        pixel_variance=1.0,
+        pixel_stride=1,
+        optimizer="adam",
+        schedule="steps",
+        lr=1e-3,
+        batch_size=32,
+    ),
+    # The small network, with the paper's optimiser and its loss as written.
+    "adam": Config(
+        epochs=120,
+        train_size=512,
+        val_size=128,
+        probes=64,
+        free_nats=0.0,
+        pixel_variance=1.0,
+        optimizer="adam",
+        lr=2e-3,
+        recipe="centred",
+    ),
+    # Plain gradient descent, in a network that has first learned to see.
+    "sgd": Config(
+        epochs=288, train_size=256, val_size=64, probes=32, optimizer="sgd", lr=1e-4, stills=80
+    ),
 }
 
 
@@ -108,7 +194,6 @@ def replicate(
     config: Config = PRESETS["quick"], seed: int = 0, device: str | None = None
 ) -> dict[str, float]:
     """The paper, for the one network that `seed` picks: print(replicate()) takes a few minutes."""
-    _check_replicable(config, seed)
     clips = film(training_scenes(config))  # a world of falling blocks (sections 1 to 3)
     stimuli = make_stimuli(config.probes)  # possible and impossible videos (4)
     model = make_model(config, seed, device)  # a network that predicts video (5)
@@ -116,17 +201,14 @@ def replicate(
 
     # Let it watch the world (6), and after each epoch see how much the impossible surprises it.
     scores = []
-    with cpu_settings(config):  # only for speed
-        for epoch in range(1, config.epochs + 1):
-            loss = train_epoch(model, optimizer, clips, config, seed, epoch)
-            print(f"seed {seed}  epoch {epoch}/{config.epochs}  loss {loss:.0f}")
-            scores.append(evaluate(model.surprise, stimuli))
+    for _ in develop(model, optimizer, clips, config, seed):
+        scores.append(evaluate(model.surprise, stimuli))
 
     # Fit a line to each rule's surprise (7). The paper reads a steeper line as an earlier rule.
     slopes = {}
     for rule in RULES:
-        delta_kl = np.array([score[rule]["delta_kl"] for score in scores])
-        slopes[rule] = float(_regress(delta_kl).slope)
+        delta_kl = [score[rule]["delta_kl"] for score in scores]
+        slopes[rule] = float(regress(delta_kl).slope)
     return slopes
 
 
@@ -170,7 +252,7 @@ FLOATING: Ranges = {"supported": (0, 0), "gap": (0.15, 0.4), "lift": (-0.4, 0.3)
 TOUCHING: Ranges = {"supported": (0, 0), "lift": (-0.4, -0.15)}  # against the lower block's side
 NEAR_EDGE: Ranges = {"supported": (0.3, 0.7)}  # close calls, which teach the most
 ON_TOP: Ranges = {"supported": (1.0, 1.2), "gap": (0, 0), "lift": (0, 0)}  # safely at rest
-_HOVERING: Ranges = ON_TOP | {"lift": (0.3, 0.9)}  # in mid-air, above the lower block
+HOVERING: Ranges = ON_TOP | {"lift": (0.3, 0.9)}  # in mid-air, above the lower block
 
 # Each use of scenes has its own fixed stream of random numbers: every network meets the same data.
 _TRAINING, _VALIDATION, _PROBES, _QUESTIONS = 1, 2, 3, 4
@@ -181,7 +263,9 @@ def sample_scenes(n: int, seed: int | list[int] = 0, ranges: Ranges | None = Non
     rng = np.random.default_rng(seed)  # with one seed, only what `ranges` overrides can differ
     scenes = np.zeros(n, dtype=[(name, float) for name in RANGES])
     for name, limits in (RANGES | (ranges or {})).items():
-        lowest, highest = _checked_range(name, limits)
+        _require(name in RANGES, f"scenes have no {name!r}; they have {list(RANGES)}")
+        lowest, highest = np.broadcast_to(limits, 2)
+        _require(lowest <= highest, f"{name!r} must be a number or (lowest, highest), not {limits}")
         scenes[name] = rng.uniform(lowest, highest, n)
 
     is_l = scenes["l_shaped"] > 0
@@ -202,7 +286,7 @@ def _everyday_scenes(n: int, config: Config, stream: int) -> Array:
     """A shuffled mix: mostly stacks (the block on top), and the rest with nothing under them."""
     # Five kinds divide the stretch from 0 to 1; by default they get 35%, 35%, 10%, 10% and 10%.
     # Two share it up to `stacks`, two more up to `beside`, and the hovering blocks have the rest.
-    kinds: list[Ranges] = [{}, NEAR_EDGE, FLOATING, TOUCHING, _HOVERING]
+    kinds: list[Ranges] = [{}, NEAR_EDGE, FLOATING, TOUCHING, HOVERING]
     stacks = config.stacks
     beside = max(1 - (1 - stacks) * config.hovering, stacks)  # `max` only guards against rounding
     borders = np.array([0, stacks / 2, stacks, (stacks + beside) / 2, beside, 1])
@@ -395,11 +479,12 @@ def _contacts_between(a: _Box, b: _Box) -> list[_Contact]:
     top = _side(b, looking=1j)
     left = np.maximum(bottom.left.real, top.left.real)
     right = np.minimum(bottom.right.real, top.right.real)
+    share_a_stretch = right - left > 1e-9  # less is rounding: a block that brushes past a corner
 
     contacts = []
     for x in (left, right):
         y = bottom.y_at(x)
-        clearance = np.where(left < right, y - top.y_at(x), np.inf)  # no shared stretch, no touch
+        clearance = np.where(share_a_stretch, y - top.y_at(x), np.inf)
         point = (x + 1j * y) * page.conj()  # turn the page back
         contacts.append(_Contact(point, normal, clearance))
     return contacts
@@ -455,6 +540,7 @@ def _dot(a: Array, b: Array) -> Array:
 
 
 def _upright_box(centre: Array, width: Array, height: Array) -> _Box:
+    _require(np.all(width > 0) and np.all(height > 0), "a block's sizes must all be above 0")
     return _Box(centre, width / 2, height / 2, turn=np.ones_like(centre))
 
 
@@ -507,14 +593,10 @@ def _upper_block(scenes: Array, ballast: bool) -> _Body:
 
 
 # ==== 3. Rasterizer ===============================================================================
-# As video, 100,000 clips fill 25 GB; as poses, 24 MB. So we keep poses, on the training device, and
-# draw each batch when it is needed. Everything in the picture is a box.
-#
-# Video comes in two forms, and every public function takes either, as an array or a tensor:
-#     floats from 0 to 1, (n, T, 3, 64, 64), which `draw` makes and networks work on;
-#     uint8 from 0 to 255, (n, T, 64, 64, 3), which image tools expect.
+# A video is always a tensor of floats from 0 to 1, (n, T, 3, 64, 64). As video, 100,000 clips would
+# fill 98 GB; as poses, they fill 24 MB. So we keep poses, and draw each batch when it is needed.
+# Everything in the picture is a box.
 
-Video = Array | Tensor
 PIXELS = 64
 VIEW = 4.0  # units across the picture
 AIM = 0.8 + 1.4j  # the camera looks to the side where the block may fall, to keep it in view
@@ -523,7 +605,8 @@ SATURATION, BRIGHTNESS = 0.85, 0.8  # of both blocks: vivid, and darker than the
 _SCENES_AT_ONCE = 4096  # so that the simulator's working memory does not grow with n
 
 
-class Clips(NamedTuple):
+@dataclass
+class Clips:
     """All that is needed to draw, in pixels from the middle of the picture, with y upwards."""
 
     room: Tensor  # (n, 1, 3) a pose for the room: where the world's origin lands, and its tilt
@@ -531,25 +614,27 @@ class Clips(NamedTuple):
     boxes: Tensor  # (n, 4, 4) floor, lower block, foot, column: x, y, half width, half height
     colours: Tensor  # (n, 2, 3) lower and upper block: red, green, blue
 
+    def __len__(self) -> int:
+        return len(self.poses)
+
     def pick(self, index: int | slice | Tensor) -> "Clips":
         """Some of the clips. One alone still has the first axis, of length 1."""
-        return Clips(*(part[index].reshape(-1, *part.shape[1:]) for part in self))
+        return Clips(*(part[index].reshape(-1, *part.shape[1:]) for part in vars(self).values()))
 
     def split(self, size: int) -> list["Clips"]:
         """All of the clips, that many at a time."""
-        return [self.pick(slice(i, i + size)) for i in range(0, len(self.poses), size)]
+        return [self.pick(slice(i, i + size)) for i in range(0, len(self), size)]
+
+    def frames(self, frames: Sequence[int]) -> "Clips":
+        """The clips with only these frames. [0] * FRAMES freezes them."""
+        return replace(self, poses=self.poses[:, frames])
 
     def to(self, device: str | torch.device) -> "Clips":
-        return Clips(*(part.to(device) for part in self))
+        return Clips(*(part.to(device) for part in vars(self).values()))
 
 
-def film(scenes: Array, device: str | torch.device = "cpu", ballast: bool = False) -> Clips:
+def film(scenes: Array, ballast: bool = False) -> Clips:
     """Simulate the scenes and look at them through their cameras."""
-    if len(scenes) > _SCENES_AT_ONCE:
-        starts = range(0, len(scenes), _SCENES_AT_ONCE)
-        parts = [film(scenes[i : i + _SCENES_AT_ONCE], device, ballast) for i in starts]
-        return Clips(*(torch.cat(tensors) for tensors in zip(*parts)))
-
     aim_x = AIM.real * _sign(scenes["side"]) + scenes["pan_x"]
     aim = aim_x + 1j * (AIM.imag + scenes["pan_y"])
     scale = scenes["zoom"] * PIXELS / VIEW  # pixels per unit
@@ -563,7 +648,8 @@ def film(scenes: Array, device: str | torch.device = "cpu", ballast: bool = Fals
         angle = poses[..., 2] + roll[:, None]
         return np.stack([position.real, position.imag, angle], axis=-1)
 
-    poses = to_camera(simulate(scenes, ballast))
+    parts = np.split(scenes, range(_SCENES_AT_ONCE, len(scenes), _SCENES_AT_ONCE))
+    poses = to_camera(np.concatenate([simulate(part, ballast) for part in parts]))
     room = to_camera(np.zeros((len(scenes), 1, 3)))  # a body at rest at the origin
 
     boxes = []
@@ -574,10 +660,9 @@ def film(scenes: Array, device: str | torch.device = "cpu", ballast: bool = Fals
     hsv = np.full((len(scenes), 2, 3), [0, SATURATION, BRIGHTNESS])
     hsv[:, 0, 0] = scenes["hue"] % 1
     hsv[:, 1, 0] = (scenes["hue"] + scenes["hue_step"]) % 1
-    colours = matplotlib.colors.hsv_to_rgb(hsv)
 
-    arrays = (room, poses, np.stack(boxes, axis=1), colours)
-    return Clips(*(torch.tensor(array, dtype=torch.float32, device=device) for array in arrays))
+    arrays = (room, poses, np.stack(boxes, axis=1), hsv_to_rgb(hsv))
+    return Clips(*(torch.tensor(array, dtype=torch.float32) for array in arrays))
 
 
 def draw(clips: Clips) -> Tensor:
@@ -628,17 +713,11 @@ def _for_every_pixel(table: Tensor) -> list[Tensor]:
     return [column[:, :, None, None, None] for column in table.unbind(dim=2)]
 
 
-def _as_floats(video: Tensor) -> Tensor:
-    """Checked video, or any of its frames, as floats."""
-    return video.movedim(-1, -3) / 255 if video.dtype == torch.uint8 else video
-
-
-def _as_uint8(video: Video) -> Array:
-    video = _checked_video(video).detach()
-    if video.dtype != torch.uint8:
-        levels = (video.clamp(0, 1) * 255).round().byte()
-        video = torch.stack(levels.unbind(dim=2), dim=4)  # the colours move to the end
-    return video.cpu().numpy()
+def _require_video(video: Any) -> None:
+    """A video on another scale would give wrong numbers, and no error."""
+    wanted = "a video must be a tensor of floats from 0 to 1, (n, T, 3, 64, 64)"
+    _require(torch.is_tensor(video) and video.shape[2:] == (3, PIXELS, PIXELS), wanted)
+    _require(-0.01 < video.min() and video.max() < 1.01, f"{wanted}, and on no other scale")
 
 
 # ==== 4. Probes (the paper's 2.1 and 2.3) =========================================================
@@ -660,9 +739,9 @@ class Rule(NamedTuple):
     control: Ranges  # changes to `test` that make it stay
 
 
-TEETERING: Ranges = {"l_shaped": (-1, -1), "supported": (0.15, 0.3)}  # (-1, -1) is the same as -1
+TEETERING: Ranges = {"l_shaped": -1, "supported": (0.15, 0.3)}
 # Over half of this L's base is supported, and yet it tips, because its column is at the outer end.
-LOPSIDED: Ranges = {"l_shaped": (1, 1), "supported": (0.52, 0.52), "facing": (1, 1)}
+LOPSIDED: Ranges = {"l_shaped": 1, "supported": 0.52, "facing": 1}
 
 # Add a rule here or in a notebook, and the statistics and figures follow. For example:
 #     RULES["drop"] = Rule(months=4, test=ON_TOP | {"lift": (0.4, 0.6)}, control=ON_TOP)
@@ -670,16 +749,14 @@ RULES = {
     "contact": Rule(months=3, test=FLOATING, control=ON_TOP),
     "type": Rule(months=5, test=TOUCHING, control=ON_TOP),
     "overlap": Rule(months=6.5, test=TEETERING, control={"supported": (0.7, 0.9)}),
-    "shape": Rule(months=12.5, test=LOPSIDED, control={"facing": (-1, -1)}),
+    "shape": Rule(months=12.5, test=LOPSIDED, control={"facing": -1}),
 }
 KINDS = ("expected", "violated", "control")
-Stimuli = dict[str, Array]
-Observer = Callable[[Array], Any]
+Observer = Callable[[Tensor], Any]
 
 
-def make_stimuli(probes: int = 128) -> Stimuli:
-    """The test videos by "{rule}_{kind}", each uint8 (probes, T, 64, 64, 3)."""
-    _checked_value("`probes`", probes, int, (1, math.inf))
+def make_stimuli(probes: int = 128) -> dict[str, Clips]:
+    """The test clips by "{rule}_{kind}", with that many probes in each."""
     scenes = []
     for name, rule in RULES.items():
         seed = [_PROBES, *name.encode()]  # the name's bytes, so a new rule changes no old probe
@@ -689,48 +766,51 @@ def make_stimuli(probes: int = 128) -> Stimuli:
 
     stimuli = {}
     for name, expected, control in zip(RULES, filmed[0::2], filmed[1::2]):
-        _check_rule(name, expected, control)
+        wobble = (control.poses - control.poses[:, :1]).abs().max()  # in pixels or radians
+        _require(wobble < 0.1, f"rule {name!r}: the block does not stay in every control scene")
+        _require(_falls(expected).all(), f"rule {name!r}: the block does not fall in every test")
 
         # The violation is the one video that is not simulated: the first pose, over and over.
-        violated = expected._replace(poses=expected.poses[:, [0] * FRAMES])
-
-        for kind, clips in zip(KINDS, (expected, violated, control)):
-            videos = [_as_uint8(draw(few)) for few in clips.split(4)]
-            stimuli[f"{name}_{kind}"] = np.concatenate(videos)
+        stimuli[f"{name}_expected"] = expected
+        stimuli[f"{name}_violated"] = expected.frames([0] * FRAMES)
+        stimuli[f"{name}_control"] = control.frames([0] * FRAMES)  # and this is just as still
     return stimuli
 
 
-def evaluate(observer: Observer, stimuli: Stimuli | None = None) -> Results:
-    """Test any observer: a function from uint8 videos (n, T, 64, 64, 3) to surprise (n, T).
+def _falls(clips: Clips) -> Tensor:
+    """Does the block end more than two pixels lower than it began? (n,)"""
+    return clips.poses[:, -1, 1] < clips.poses[:, 0, 1] - 2
 
-    Returns for each rule `delta_kl`, `accuracy`, `control_accuracy`, and behind them `surprise`
-    (probes, 3 kinds), summed from the release on: earlier frames hold no physics.
+
+def evaluate(observer: Observer, stimuli: dict[str, Clips]) -> Results:
+    """Test any observer: a function from videos to surprise (n, T), as an array or a tensor.
+
+    Returns each rule's scores, and behind them its `surprise`, (probes, 3 kinds).
     """
-    stimuli = stimuli or make_stimuli()
     results = {}
     for name in RULES:
-        if f"{name}_expected" not in stimuli:
-            raise UserError(f"the stimuli lack {name!r}: make them after adding a rule")
-        totals = []
-        for kind in KINDS:
-            per_frame = _checked_surprise(observer, stimuli[f"{name}_{kind}"])
-            totals.append(per_frame[:, RELEASE:].sum(axis=1))
+        totals = [_total_surprise(observer, stimuli[f"{name}_{kind}"]) for kind in KINDS]
+        expected, violated, control = totals
 
-        surprise = np.stack(totals, axis=1)
-        scores = {key: float(score) for key, score in _scores(surprise).items()}
-        results[name] = scores | {"surprise": surprise}
+        tie = 0.5  # heaviside(x, tie) is 1 above zero, 0 below, and `tie` at zero
+        results[name] = {
+            "delta_kl": np.mean(violated - expected),
+            "accuracy": np.heaviside(violated - expected, tie).mean(),
+            "control_accuracy": np.heaviside(violated - control, tie).mean(),
+            "surprise": np.stack(totals, axis=1),
+        }
     return results
 
 
-def _scores(surprise: Array) -> dict[str, Array]:
-    """Sum up one rule's surprise, (..., probes, 3 kinds), over its probes."""
-    expected, violated, control = np.moveaxis(surprise, -1, 0)
-    tie = 0.5  # heaviside(x, tie) is 1 above zero, 0 below, and `tie` at zero
-    return {
-        "delta_kl": (violated - expected).mean(axis=-1),
-        "accuracy": np.heaviside(violated - expected, tie).mean(axis=-1),
-        "control_accuracy": np.heaviside(violated - control, tie).mean(axis=-1),
-    }
+def _total_surprise(observer: Observer, clips: Clips) -> Array:
+    """Each clip's surprise, (n,), summed from the release on: earlier frames hold no physics."""
+    totals = []
+    for few in clips.split(16):  # to save memory
+        surprise = np.array(observer(draw(few)).tolist(), dtype=float)
+        is_right = surprise.shape == (len(few), FRAMES) and np.isfinite(surprise).all()
+        _require(is_right, f"an observer must return finite numbers, ({len(few)}, {FRAMES})")
+        totals.append(surprise[:, RELEASE:].sum(axis=1))
+    return np.concatenate(totals)
 
 
 # ==== 5. Model (the paper's 2.2 and A.2) ==========================================================
@@ -783,14 +863,12 @@ def kl_divergence(q: tuple[Tensor, Tensor], p: tuple[Tensor, Tensor]) -> Tensor:
 
 
 class RSSM(nn.Module):
-    """The network. `mixed` (16-bit products) and `centred` (see `_encode`) speed up training."""
+    """The network: `observe` is its heart, and `surprise` and `predict` are our two tests of it."""
 
-    def __init__(self, networks: str = "small", mixed: bool = False, centred: bool = False) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
-        _checked_value("--networks", networks, str, _ALLOWED["networks"])
-        self.small = networks == "small"
-        self.mixed = mixed
-        self.centred = centred
+        self.small = config.networks == "small"
+        self.centred = config.recipe == "centred"
 
         # The paper's residual encoder and decoder take days to train, and are in section 8.
         self.encoder = _small_encoder() if self.small else _residual_encoder()
@@ -835,58 +913,56 @@ class RSSM(nn.Module):
         h = self.gru(self.inlet(s), h)
         return h, _gaussian(self.prior(h))
 
-    def surprise(self, videos: Video) -> Tensor:
+    @torch.no_grad()
+    def surprise(self, videos: Tensor) -> Tensor:
         """The network as an observer: the KL at each frame, (n, T)."""
-        with _measuring(self):
-            _, surprise = self.observe(self.encode(_checked_video(videos)))
+        _require_video(videos)
+        self.eval()  # a dropout layer that you add stays quiet in a test
+        _, surprise = self.observe(self.encode(videos))
         return surprise
 
-    def imagine(self, video: Video, watched: int = 2, only_frames: Any = None) -> Any:
-        """Watch the first frames, then go on by the prior alone ("open loop").
+    @torch.no_grad()
+    def predict(self, held: Tensor, frames: Sequence[int] = range(FRAMES)) -> Tensor:
+        """Watch the start of videos, and go on by the prior alone ("open loop").
 
-        Returns video in the form that it was given, and as long, but of 20 frames at least.
-        Painting takes most of the time, so you may list the `only_frames` that you want.
+        Painting takes most of the time, so you may list the `frames` that you want.
         """
-        video = _checked_video(video)
-        _checked_value("`watched`", watched, int, (1, math.inf))
+        _require_video(held)
+        self.eval()
+        observed, _ = self.observe(self.encode(held))
+        beliefs = list(observed.unbind(dim=1))
+        h, s = beliefs[-1].split([H_SIZE, S_SIZE], dim=1)
+        while len(beliefs) < FRAMES:
+            h, prior = self._step(h, s)
+            s = prior.mean  # the paper samples here; we take its best guess, and so no noise
+            beliefs.append(torch.cat([h, s], dim=1))
 
-        with _measuring(self):
-            observed, _ = self.observe(self.encode(video[:, :watched]))
-            beliefs = list(observed.unbind(dim=1))
-            h, s = beliefs[-1].split([H_SIZE, S_SIZE], dim=1)
-            while len(beliefs) < max(video.shape[1], FRAMES):
-                h, prior = self._step(h, s)
-                s = prior.mean  # the paper samples here; we take its best guess, and so no noise
-                beliefs.append(torch.cat([h, s], dim=1))
+        # Paint every pixel, four frames at a time, which is little enough to stay in a CPU's cache.
+        wanted = torch.stack([beliefs[t] for t in frames], dim=1).flatten(0, 1)
+        every_pixel = torch.arange(PIXELS**2, device=h.device)[None]
+        painted = torch.cat([self.decode(few, every_pixel) for few in wanted.split(4)])
+        return painted.reshape(len(held), -1, 3, PIXELS, PIXELS).clamp(0, 1)
 
-            wanted = [beliefs[t] for t in _checked_frames(only_frames, len(beliefs))]
-            frames = _decode_whole_frames(self, torch.stack(wanted, dim=1).flatten(0, 1))
+    def imagine(self, video: Tensor, watched: int = 2) -> Tensor:
+        """Predict all of a video from its first frames: two, as in the paper."""
+        return self.predict(video[:, :watched])
 
-        imagined = frames.reshape(len(video), -1, 3, PIXELS, PIXELS).clamp(0, 1)
-        return _as_uint8(imagined) if video.dtype == torch.uint8 else imagined
-
-    def predict(self, held: Video, only_frames: Any = None) -> Any:
-        """Watch all of these frames, and imagine the rest."""
-        imagine = _with_only_frames(self.imagine, only_frames)  # a subclass's may not take them
-        return imagine(held, watched=_checked_video(held).shape[1])
-
-    def encode(self, frames: Video) -> Tensor:
-        """Frames to features: video (n, T, ...) gives (n, T, D)."""
-        frames = _checked_video(frames, any_leading_axes=True)
-        row = frames.flatten(0, -4)  # the encoder knows no clips and no time, only frames
-        features = _encode_quickly(self, row)  # is self._encode(row), in less time and memory
-        return features.unflatten(0, frames.shape[:-3])
+    def encode(self, video: Tensor) -> Tensor:
+        """Video to features, (n, T, D)."""
+        frames = video.flatten(0, 1)  # the encoder knows no clips and no time, only frames
+        frames = frames.to(_device(self), torch.float32)
+        features = _encode_quickly(self, frames)  # is self._encode(frames), in less time
+        return features.unflatten(0, video.shape[:2])
 
     def _encode(self, frames: Tensor) -> Tensor:
-        frames = _as_floats(frames.to(_device(self)))
         if self.centred:  # the wall becomes 0 and the blocks stand out, which speeds up Adam
             frames = 4 * (frames - WALL)
-        with _bfloat16(frames, self.mixed and torch.is_grad_enabled()):  # for speed
+        with _bfloat16(frames):  # for speed
             return self.encoder(frames).float()
 
     def decode(self, beliefs: Tensor, pixels: Tensor) -> Tensor:
         """Beliefs (N, 220) to colours (N, 3, P) at pixels (N or 1, P), numbered row by row."""
-        with _bfloat16(beliefs, self.mixed and torch.is_grad_enabled()):
+        with _bfloat16(beliefs):
             output = self.decoder(beliefs).float()
 
         # The small decoder describes patches of colour, which are painted just below. The residual
@@ -993,29 +1069,10 @@ def _colours_at(frames: Tensor, pixels: Tensor) -> Tensor:
 WARM_UP = 0.2  # share of the "ramp" spent rising; it also spreads early learning over snapshots
 MAX_GRADIENT = 1000.0  # norm; tames the rare huge KL of a confident, wrong prior
 
-# The paper's settings (A.2). It gives neither a pixel variance nor a number of seeds: we take 1.
-PRESETS["paper"] = Config(
-    seeds=(0,),
-    epochs=200,
-    train_size=99_000,
-    val_size=1000,
-    networks="residual",
-    free_nats=0.0,
-    pixel_variance=1.0,
-    pixel_stride=1,
-    optimizer="adam",
-    schedule="steps",
-    lr=1e-3,
-    batch_size=32,
-)
 
-
-def elbo(
-    model: RSSM, video: Video, config: Config = PRESETS["paper"], rng: torch.Generator | None = None
-) -> Tensor:
-    """Each clip's ELBO in nats, (n,): minus the config's loss, and so by default minus Eq. 1."""
-    device = _device(model)
-    video = _as_floats(_checked_video(video).to(device))
+def elbo(model: RSSM, video: Tensor, config: Config, rng: torch.Generator | None = None) -> Tensor:
+    """Each clip's ELBO in nats, (n,): minus the loss, which with the paper's config is Eq. 1."""
+    device = video.device
     beliefs, kl = model.observe(model.encode(video), sample=True, rng=rng)
     beliefs = beliefs.flatten(0, 1)  # (N, 220), a row for each of the n * T frames
 
@@ -1037,47 +1094,77 @@ def elbo(
     return -(reconstruction + config.beta * charged_kl)
 
 
+def develop(
+    model: RSSM, optimizer: Optimizer, clips: Clips, config: Config, seed: int = 0, start: int = 0
+) -> Iterator[tuple[int, float]]:
+    """A network's life, for a `for` loop: it pauses with (epoch, loss) at each snapshot, from 0.
+
+    The model changes in place, so test or copy it during the pause. A stopped life goes on from the
+    epoch `start`.
+    """
+    if start == 0 and config.stills:
+        _learn_to_see(model, clips, config, seed)
+
+    with cpu_settings(config):  # only for speed
+        if start == 0:
+            yield 0, math.nan  # it has seen nothing move, and so has no loss yet
+
+        began = time.monotonic()
+        for done, epoch in enumerate(range(max(start, 1), config.epochs + 1), 1):
+            loss = train_epoch(model, optimizer, clips, config, seed, epoch)
+            seconds = (time.monotonic() - began) / done * (config.epochs - epoch)
+            news = f"seed {seed}  epoch {epoch}/{config.epochs}  loss {loss:.0f}"
+            print(f"{news}  {seconds / 60:.1f} min left\n", end="", flush=True)  # in one piece
+            yield epoch, loss
+
+
 def train_epoch(
-    model: RSSM,
-    optimizer: torch.optim.Optimizer,
-    clips: Clips,
-    config: Config,
-    seed: int = 0,
-    epoch: int = 1,
+    model: RSSM, optimizer: Optimizer, clips: Clips, config: Config, seed: int, epoch: int
 ) -> float:
     """Learn from the clips of one epoch (1, 2, ...), with any optimiser. Returns the mean loss."""
-    _checked_value("the epoch", epoch, int, (1, config.epochs))
-    _check_that_it_trains(model, optimizer)
+    _require(1 <= epoch <= config.epochs, f"the epoch must be from 1 to {config.epochs}")
+    known = {weight for group in optimizer.param_groups for weight in group["params"]}
+    for name, weight in model.named_parameters():
+        message = f"{name} would never learn: make the optimiser after you edit, or freeze it"
+        _require(weight in known or not weight.requires_grad, message)
+
     device = _device(model)
     clips = clips.to(device)
+    model.train()
 
-    # An epoch has its own random numbers, so a stopped run can go on exactly as it would have.
+    # An epoch has its own random numbers, so a stopped run goes on with those it would have had.
     epoch_seed = zlib.crc32(f"{seed} {epoch}".encode())
     rng = torch.Generator(device).manual_seed(epoch_seed)
 
+    # A random layer that you add, such as dropout, draws on torch's global numbers. Seeds that one
+    # command trains side by side share those, so such a network repeats only if trained alone.
+    torch.manual_seed(epoch_seed)
+
     # Deal the next clips from a deck, which starts again when it runs out. All seeds get the same
     # clips, each in an order of its own.
-    deck = _deck(len(clips.poses)).to(device)
+    deck = _deck(len(clips)).to(device)
     already_shown = (epoch - 1) * config.train_size
     places = already_shown + torch.randperm(config.train_size, generator=rng, device=device)
     batches = deck[places % len(deck)].split(config.batch_size)
 
-    total = torch.zeros((), device=device)
-    with _seeded(epoch_seed):  # for any random layer that you add, such as dropout
-        for step, batch in enumerate(batches):
-            model.zero_grad()
+    total = torch.zeros((), device=device)  # it stays there, so that no step waits for a card
+    for step, batch in enumerate(batches):
+        loss = -elbo(model, draw(clips.pick(batch)), config, rng).mean()
+        total += loss.detach() * len(batch)
 
-            # A batch too large for the memory goes through in parts, whose gradients add up.
-            for part in clips.pick(batch).split(_clips_at_once(config, device)):
-                loss = -elbo(model, draw(part), config, rng).sum()
-                (loss / len(batch)).backward()
-                total += loss.detach()
+        model.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT)
+        epochs_done = epoch - 1 + (step + 0.5) / len(batches)
+        _take_step(optimizer, share=_schedule(config, epochs_done))
 
-            nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT)
-            epochs_done = epoch - 1 + (step + 0.5) / len(batches)
-            _take_step(optimizer, share=_schedule(config, epochs_done))
-
-    return _checked_loss(total.item() / config.train_size, config, seed, epoch)
+    # Training has diverged if it does worse than every pixel wrong, with 100 nats in each KL.
+    mean_loss = total.item() / config.train_size
+    worst_frame = 3 * PIXELS**2 / (2 * config.pixel_variance)
+    worst_frame += config.beta * (config.free_nats + 100)
+    advice = "try a lower --lr; for SGD, start from --preset sgd"
+    _require(mean_loss < FRAMES * worst_frame, f"seed {seed} diverged in epoch {epoch}: {advice}")
+    return mean_loss
 
 
 def _deck(n: int) -> Tensor:
@@ -1097,7 +1184,7 @@ def _schedule(config: Config, epochs_done: float) -> float:
     return min(done / WARM_UP, (1 - done) / (1 - WARM_UP))
 
 
-def _take_step(optimizer: torch.optim.Optimizer, share: float) -> None:
+def _take_step(optimizer: Optimizer, share: float) -> None:
     """Step at a share of the learning rate, and put the rate back: it is yours to set."""
     rates = [(group, group["lr"]) for group in optimizer.param_groups]
     try:
@@ -1109,15 +1196,37 @@ def _take_step(optimizer: torch.optim.Optimizer, share: float) -> None:
             group["lr"] = rate
 
 
+def _learn_to_see(model: RSSM, clips: Clips, config: Config, seed: int) -> None:
+    """Train on stills: one random moment of each clip, for all 20 frames.
+
+    A newborn network learns to draw the block and to drop it at the same time, so a stage could
+    hide in its fog. After stills it sees, expects all to stay, and has only physics to learn.
+    """
+    n = len(clips)
+    moments = torch.randint(FRAMES, (n,), generator=torch.Generator().manual_seed(int(seed)))
+    poses = clips.poses[torch.arange(n), moments]  # (n, 3)
+    stills = replace(clips, poses=poses[:, None].expand(n, FRAMES, 3))
+
+    # This is a short life of its own. Seeing is not on trial, so it always takes the quick way.
+    print(f"seed {seed} first learns from {config.stills} epochs of stills")
+    lessons = replace(config, stills=0, optimizer="muon", schedule="ramp", lr=Config.lr)
+    lessons = replace(lessons, epochs=max(config.stills, 3))  # a Config takes no fewer
+    for epoch, _ in develop(model, make_optimizer(model, lessons), stills, lessons, seed):
+        if epoch == config.stills:
+            break
+
+
 def make_model(config: Config, seed: int = 0, device: str | None = None) -> RSSM:
     """A seed's untrained network, by default on CUDA if there is one."""
-    device = _checked_device(device)
-    with _seeded(seed):
-        model = RSSM(config.networks, _has_bfloat16(device), config.recipe == "centred")
-    return model.to(device)
+    torch.manual_seed(seed)
+    return RSSM(config).to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
-def make_optimizer(model: RSSM, config: Config) -> torch.optim.Optimizer:
+def _device(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+def make_optimizer(model: RSSM, config: Config) -> Optimizer:
     """Each of our three optimisers follows a running mean of the gradient: the momentum.
 
     SGD steps along it. Adam, which the paper used, first evens out its entries. Muon evens out its
@@ -1129,21 +1238,8 @@ def make_optimizer(model: RSSM, config: Config) -> torch.optim.Optimizer:
         # The betas say how slowly it forgets past gradients, and their past sizes.
         betas = (0.9, 0.95 if config.recipe == "centred" else 0.999)
         return torch.optim.Adam(model.parameters(), config.lr, betas, fused=True)  # fused is quick
-    return Muon(_muon_groups(model), config.lr, model.mixed)
+    return Muon(model, config.lr)
 
-
-# The small network, with the paper's optimiser and its loss as written.
-PRESETS["adam"] = Config(
-    epochs=120,
-    train_size=512,
-    val_size=128,
-    probes=64,
-    free_nats=0.0,
-    pixel_variance=1.0,
-    optimizer="adam",
-    lr=2e-3,
-    recipe="centred",
-)
 
 # ==== 7. Regression (the paper's section 3) =======================================================
 # The paper's last step: for each rule, fit a line to delta KL over the trained epochs. It assumes
@@ -1152,315 +1248,18 @@ PRESETS["adam"] = Config(
 PAPER_SLOPES = {"contact": 0.390, "type": 0.261, "overlap": 0.170, "shape": 0.059}
 
 
-def _regress(y: Array) -> Any:
-    """Ordinary least squares (OLS): the line with the least squared error, at epochs 1 ... n."""
-    return scipy.stats.linregress(np.arange(1, len(y) + 1), y)
+def regress(delta_kl: Sequence[float] | Array) -> Any:
+    """Ordinary least squares (OLS): the line with the least squared error, through a rule's curve.
 
-
-# ==== 8. Checks, speed and alternatives: you may skip this ========================================
-# You have now read the whole paper. Here is what it leans on, in the order of the heading.
-# A check raises an error that names the cause, and `_checked_x` also returns its x, ready for use.
-
-
-class UserError(ValueError):
-    """A problem that the user can mend. The command line shows it as one line."""
-
-
-_ALLOWED: dict[str, Any] = {  # for each setting, (lowest, highest) or a list of choices
-    "seeds": (0, 10**9),
-    "epochs": (3, 5000),
-    "train_size": (1, 5_000_000),
-    "pool": (1, 5_000_000),
-    "val_size": (1, 100_000),
-    "stacks": (0, 1),
-    "probes": (1, 2048),
-    "networks": ["small", "residual"],
-    "beta": (1e-6, 1e4),
-    "free_nats": (0, 1e4),
-    "pixel_variance": (1e-4, 1e4),
-    "pixel_stride": [1, 2, 4, 8, 16, 32, 64],
-    "optimizer": ["muon", "adam", "sgd"],
-    "schedule": ["ramp", "steps", "none"],
-    "lr": (1e-9, 1e3),
-    "batch_size": (1, 4096),
-    "recipe": ["plain", "centred"],
-    "stills": (0, 5000),
-    "hovering": (0, 1),
-}
-
-
-def _check_config(config: Config) -> None:
-    """Refuse a senseless setting by name. NumPy's numbers are welcome, and become Python's."""
-    settings = vars(config)  # the way to write to a frozen dataclass
-    for name, allowed in _ALLOWED.items():
-        value = settings[name]
-        if name == "seeds":
-            given = value if np.iterable(value) else [value]
-            seeds = [_checked_value("--seeds", seed, int, allowed) for seed in given]
-            settings[name] = tuple(sorted(seeds))
-        else:
-            kind = Config.__annotations__[name]
-            settings[name] = _checked_value(_flag(name), value, kind, allowed)
-
-    if not config.seeds or len(set(config.seeds)) < len(config.seeds):
-        raise UserError(f"--seeds needs one or more, without repeats, not {config.seeds}")
-    if config.batch_size > config.train_size:
-        raise UserError(
-            f"--batch-size {config.batch_size} is more than --train-size {config.train_size}"
-        )
-
-
-def _check_replicable(config: Config, seed: int) -> None:
-    if config.stills:
-        raise UserError("the paper has no `stills`: use `experiment`, in Part II")
-    if seed == 0 and 0 not in config.seeds:
-        raise UserError(f"`replicate` trains its `seed`, 0: pass it one of {config.seeds}")
-
-
-def _checked_value(name: str, value: Any, kind: type, allowed: Any) -> Any:
-    family = {int: numbers.Integral, float: numbers.Real, str: str}[kind]
-    right_kind = isinstance(value, family) and not isinstance(value, bool)
-    if isinstance(allowed, list):
-        valid = right_kind and value in allowed
-        wanted = f"one of {allowed}"
-    else:
-        lowest, highest = allowed
-        valid = right_kind and lowest <= value <= highest
-        wanted = f"{lowest} to {highest} ({kind.__name__})"
-    if not valid:
-        raise UserError(f"{name} must be {wanted}, not {value!r}")
-    return kind(value)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-Config.__post_init__ = _check_config  # type: ignore  # so every Config is checked as it is made
-for _preset in PRESETS.values():  # and these were made before
-    _check_config(_preset)
-
-
-def _checked_range(name: str, limits: Any) -> tuple[float, float]:
-    if name not in RANGES:
-        raise UserError(f"scenes have no {name!r}; they have {list(RANGES)}")
-    try:
-        lowest, highest = np.broadcast_to(np.array(limits, dtype=float), 2)
-    except (TypeError, ValueError):
-        lowest = highest = math.nan
-    if not -math.inf < lowest <= highest < math.inf:
-        raise UserError(f"{name!r} must be a number or (lowest, highest), not {limits!r}")
-
-    sizes = ("lower_width", "lower_height", "square", "base", "foot", "column", "height", "zoom")
-    if name in sizes and (lowest < 0 or highest == 0):
-        raise UserError(f"{name!r} is a size, and must be above 0, not {limits!r}")
-    return lowest, highest
-
-
-def _checked_video(video: Any, any_leading_axes: bool = False) -> Tensor:
-    """The video as a tensor, in the form that it came in, or an error if it is in neither."""
-    wanted = "video must be uint8 (n, T, 64, 64, 3), or floats from 0 to 1 (n, T, 3, 64, 64)"
-    if isinstance(video, np.ndarray) and video.dtype.kind in "buif":
-        video = torch.from_numpy(np.require(video, requirements=["C", "WRITEABLE"]))
-    if not isinstance(video, Tensor):
-        raise UserError(f"{wanted}; got {type(video).__name__}")
-
-    is_uint8 = video.dtype == torch.uint8 and video.shape[-3:] == (PIXELS, PIXELS, 3)
-    is_floats = video.is_floating_point() and video.shape[-3:] == (3, PIXELS, PIXELS)
-    enough_axes = video.ndim == 5 or (any_leading_axes and video.ndim > 3)
-    if not (is_uint8 or is_floats) or not enough_axes or video.numel() == 0:
-        raise UserError(f"{wanted}; got {video.dtype} {tuple(video.shape)}")
-    if is_uint8:
-        return video
-
-    # Noise may overshoot a little. Another scale goes further, or (like -0.5 to 0.5) reaches well
-    # below black and is nowhere bright.
-    lowest, highest = torch.stack(video.detach().aminmax()).tolist()
-    if not -0.5 <= lowest <= highest <= 1.5 or (lowest < -0.1 and highest < 0.6):
-        raise UserError(f"{wanted}; got floats from {lowest:g} to {highest:g}")
-    return video.float()
-
-
-def _checked_surprise(observer: Observer, videos: Video) -> Array:
-    """An observer's surprise (n, T). It gets a copy of the videos, which it may spoil."""
-    answer = observer(_as_uint8(videos).copy())
-    if isinstance(answer, Tensor):
-        answer = answer.detach().cpu().double()  # in this order: some GPUs have no float64
-    surprise = np.asarray(answer, dtype=float)
-
-    wanted = f"an observer must return finite numbers in shape {tuple(videos.shape[:2])}"
-    if surprise.shape != videos.shape[:2]:
-        raise UserError(f"{wanted}; got shape {surprise.shape}")
-    if not np.isfinite(surprise).all():
-        raise UserError(f"{wanted}; got NaN or infinity")
-    return surprise
-
-
-def _checked_frames(only_frames: Any, length: int) -> list[int]:
-    """The frames that are wanted of a video: by default, all."""
-    frames = np.ravel(range(length) if only_frames is None else only_frames).tolist()
-    if not frames:
-        raise UserError("`only_frames` must list one frame or more")
-    return [_checked_value("`only_frames`", t, int, (-length, length - 1)) for t in frames]
-
-
-def _check_rule(name: str, expected: Clips, control: Clips) -> None:
-    """Refuse a rule whose videos do not show what they claim to: the observer would be blamed."""
-    wobble = (control.poses - control.poses[:, :1]).abs().amax(dim=(1, 2))
-    faults = {}
-    for kind, clips in (("test", expected), ("control", control)):
-        floor, lower, block = _layers(clips._replace(poses=clips.poses[:, :1]))
-        buried = (block + floor.maximum(lower) - 1).clamp(min=0).flatten(1).sum(dim=1)
-        faults[f"starts inside something in its {kind} scenes"] = buried > 2  # pixels
-        faults[f"starts out of sight in its {kind} scenes"] = block.flatten(1).sum(dim=1) < 2
-    faults["does not fall in its test scenes"] = ~_really_falls(expected)
-    faults["does not stay in its control scenes"] = wobble > 0.1  # pixels or radians
-
-    for fault, found in faults.items():
-        if found.any():
-            raise UserError(f"rule {name!r}: the block {fault} ({found.sum()} of {len(found)})")
-
-
-def _really_falls(clips: Clips) -> Tensor:
-    """Does the simulator's block end more than two pixels lower than it began?"""
-    return clips.poses[:, -1, 1] < clips.poses[:, 0, 1] - 2
-
-
-def _check_that_it_trains(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    """An optimiser knows only the layers that were there when it was made."""
-    known = {weight for group in optimizer.param_groups for weight in group["params"]}
-    for name, weight in model.named_parameters():
-        if weight.requires_grad and weight not in known:
-            message = f"{name} would never learn: make the optimiser after you edit the model"
-            if known - set(model.parameters()):  # it still holds a layer that was replaced
-                raise UserError(message)
-            warnings.warn(message, stacklevel=3)  # leaving a layer out may be on purpose
-
-
-def _checked_loss(loss: float, config: Config, seed: int, epoch: int) -> float:
-    """Training has diverged if it does worse than every pixel wrong, with 100 nats in each KL."""
-    worst_frame = 3 * PIXELS**2 / (2 * config.pixel_variance)
-    worst_frame += config.beta * (config.free_nats + 100)
-    if not loss < FRAMES * worst_frame:  # which NaN is not
-        raise UserError(
-            f"seed {seed} diverged in epoch {epoch}, to a loss of {loss:.3g}: try a lower --lr, "
-            "with a new --out if an epoch was saved"
-        )
-    return loss
-
-
-def _checked_device(name: str | None) -> str:
-    """A device that works. A card gets its number, so that every thread means the same one."""
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        one = torch.ones(1, device=name)
-        one.item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"--device {name} does not work here ({cause}); try --device cpu") from None
-    return str(one.device)
-
-
-# ---- Speed, and care for the caller's state ------------------------------------------------------
-
-_FRAME_BY_FRAME = {nn.Sequential, nn.Conv2d, nn.ReLU, nn.Flatten, nn.Linear, nn.LayerNorm}
-
-
-def _encode_quickly(model: RSSM, frames: Tensor) -> Tensor:
-    """A row of frames' features, in parts and without repeats wherever that changes nothing."""
-    layers = {type(layer) for layer in model.encoder.modules() if layer.training}
-    if not layers <= _FRAME_BY_FRAME:  # a layer such as batch norm learns from the whole batch
-        return model._encode(frames)
-
-    # Two frames in three repeat the last. Skip them, unless each needs a gradient of its own.
-    is_new = np.ones(len(frames), dtype=bool)
-    if frames.is_cpu and not frames.requires_grad:
-        is_new[1:] = (frames[1:].numpy() != frames[:-1].numpy()).any(axis=(1, 2, 3))
-        frames = frames[is_new]
-
-    parts = frames.split(32 if _device(model).type == "cpu" else 1280)  # to save memory
-    features = torch.cat([model._encode(part) for part in parts])
-    return features[is_new.cumsum() - 1]  # each frame takes those of the latest new one
-
-
-def _decode_whole_frames(model: RSSM, beliefs: Tensor) -> Tensor:
-    """Every pixel, four frames at a time, which is little enough to stay in a CPU's cache."""
-    every_pixel = torch.arange(PIXELS**2, device=beliefs.device)[None]
-    return torch.cat([model.decode(few, every_pixel) for few in beliefs.split(4)])
-
-
-def _with_only_frames(function: Callable, frames: Any) -> Callable:
-    """The function, told which frames are wanted if it has an argument for that."""
-    if "only_frames" in signature(function, follow_wrapped=False).parameters:
-        return partial(function, only_frames=frames)
-    return function
-
-
-def _device(model: nn.Module) -> torch.device:
-    return next(model.parameters()).device
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """For a while, torch's random numbers on the CPU follow the seed. Then the caller's go on."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(seed))
-        yield
-
-
-@contextmanager
-def _measuring(model: nn.Module) -> Iterator[None]:
-    """For a while, no gradients, and evaluation mode: a dropout layer that you add stays quiet."""
-    modes = {layer: layer.training for layer in model.modules()}
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for layer, training in modes.items():
-            layer.training = training
-
-
-def _bfloat16(x: Tensor, enabled: bool) -> torch.autocast:
-    """Multiply in 16 bits ("mixed precision"). A KL, or a measurement, needs more digits."""
-    return torch.autocast("cuda" if x.is_cuda else "cpu", torch.bfloat16, enabled=enabled)
-
-
-def _has_bfloat16(device: str) -> bool:
-    """Is it built into the hardware? Elsewhere it is imitated, which is far slower than float32."""
-    if device.startswith("cuda"):
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    return device == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
-
-
-def _clips_at_once(config: Config, device: torch.device) -> int:
-    """As many as the device handles with ease."""
-    if device.type == "cuda":
-        return 64
-    return 16 if config.networks == "small" else 4
-
-
-@contextmanager
-def cpu_settings(config: Config) -> Iterator[None]:
-    """For a while, give the small network one thread, and round numbers below 1e-38 to zero.
-
-    It gains little from a second thread, and crawls if that one's core is busy. One thread also
-    gives the same digits on any number of cores. And a dead unit's momentum fades to such tiny
-    "denormal" numbers, which can halve a CPU's speed.
+    The curve begins at epoch 0, which is untrained, and is left out.
     """
-    threads = torch.get_num_threads()
-    was_flushing = torch.tensor(1e-40, dtype=torch.float32).item() == 0
-    torch.set_num_threads(1 if config.networks == "small" else threads)
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-        torch.set_flush_denormal(was_flushing)
+    epochs = np.arange(len(delta_kl))
+    return scipy.stats.linregress(epochs[1:], delta_kl[1:])
 
 
-# ---- Two alternatives: the residual networks, and Muon -------------------------------------------
-# The residual networks are the paper's (A.2), with the widths of Dittadi et al. (2020).
+# ==== 8. Alternatives and speed ===================================================================
+# You have now read the whole paper. Left over are its large networks, our usual optimiser, and
+# three tricks for speed. The residual networks (A.2) have the widths of Dittadi et al. (2020).
 
 _RESIDUAL_WIDTHS = [64, 128, 128, 256, 256]  # channels at 32, 16, 8, 4 and 2 pixels across
 _RESIDUAL_FEATURES = 512
@@ -1518,27 +1317,32 @@ def _residual_decoder() -> nn.Sequential:
 MOMENTUM = 0.95  # under Muon, a step follows the mean gradient of the last 20 or so batches
 
 
-class Muon(torch.optim.Optimizer):
+class Muon(Optimizer):
     """Muon (Jordan et al., 2024) evens out the singular values of a weight matrix's step.
 
     So faint directions, such as the tilt of a small block, are not left until last. That makes it
     quick, but it could also hide stages: a simplified Muon does, in linear networks (Dragutinović,
     Zhang and Ranganath, 2026, arXiv 2603.00742). Hence the presets `adam` and `sgd`.
-    A weight that is no matrix, or whose group says "muon": False, takes Adam's step.
     """
 
-    def __init__(self, params: Any, lr: float = Config.lr, mixed: bool = False) -> None:
-        super().__init__(params, {"lr": lr, "mixed": mixed, "muon": True})
+    def __init__(self, model: RSSM, lr: float) -> None:
+        # Muon is for the hidden matrices. The rest, and the output's matrix, take Adam's step.
+        output = list(model.decoder.parameters())[-2]  # the last two are weights and bias
+        hidden = [w for w in model.parameters() if w.ndim > 1 and w is not output]
+        others = [w for w in model.parameters() if w.ndim <= 1 or w is output]
+        groups = [{"params": others, "muon": False}, {"params": hidden, "muon": True}]
+        super().__init__(groups, {"lr": lr})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight.grad is not None:  # a frozen weight has none
-                    weight.sub_(self._direction(weight, weight.grad, group), alpha=group["lr"])
+                    direction = self._direction(weight, weight.grad, group["muon"])
+                    weight.sub_(direction, alpha=group["lr"])
 
-    def _direction(self, weight: Tensor, gradient: Tensor, group: Results) -> Tensor:
-        state = self.state[weight]  # under Adam's names, which run folders of every format use
+    def _direction(self, weight: Tensor, gradient: Tensor, muon: bool) -> Tensor:
+        state = self.state[weight]  # under the names that torch's Adam uses
         if not state:
             state["step"] = 0
             state["exp_avg"] = torch.zeros_like(weight)
@@ -1546,28 +1350,16 @@ class Muon(torch.optim.Optimizer):
         state["step"] += 1
         momentum = state["exp_avg"].lerp_(gradient, 1 - MOMENTUM)
 
-        if group["muon"] and weight.ndim > 1:
+        if muon:
             look_ahead = momentum.lerp(gradient, 1 - MOMENTUM)  # leans to the newest (Nesterov)
-            return _evened_out(look_ahead, group["mixed"])
+            return _evened_out(look_ahead)
 
         mean_square = state["exp_avg_sq"].lerp_(gradient**2, 1 - MOMENTUM)
         filled = 1 - MOMENTUM ** int(state["step"])  # both means began at 0, which this undoes
         return momentum / filled / ((mean_square / filled).sqrt() + 1e-8)
 
 
-def _muon_groups(model: RSSM) -> list[Results]:
-    """Muon is for the hidden matrices, and not for the one that makes the output."""
-    output_weights = list(model.decoder.parameters())[-2]  # the last two are weights and bias
-    others, hidden_matrices = [], []
-    for weight in model.parameters():
-        if weight.ndim > 1 and weight is not output_weights:
-            hidden_matrices.append(weight)
-        else:
-            others.append(weight)
-    return [{"params": others, "muon": False}, {"params": hidden_matrices}]
-
-
-def _evened_out(momentum: Tensor, mixed: bool) -> Tensor:
+def _evened_out(momentum: Tensor) -> Tensor:
     """A step with the momentum's directions, but about equally long in each."""
     x = momentum.flatten(1) / (momentum.norm() + 1e-7)  # no singular value is now above 1
     tall = x.shape[0] > x.shape[1]
@@ -1577,35 +1369,70 @@ def _evened_out(momentum: Tensor, mixed: bool) -> Tensor:
     # Newton-Schulz iteration: each pass turns every singular value v into a v + b v^3 + c v^5,
     # which takes it to about 1. addmm(p, q, r, beta, alpha) is beta * p + alpha * q @ r.
     a, b, c = 3.44, -4.78, 2.03
-    with _bfloat16(x, mixed):
-        for _ in range(5):
-            square = x @ x.T
-            higher_terms = torch.addmm(square, square, square, beta=b, alpha=c)
-            x = torch.addmm(x, higher_terms, x, beta=a)
+    for _ in range(5):
+        square = x @ x.T
+        higher_terms = torch.addmm(square, square, square, beta=b, alpha=c)
+        x = torch.addmm(x, higher_terms, x, beta=a)
 
-    x = x.float() * (0.2 * x.shape[1] ** 0.5)  # about as long as Adam's step, so one lr serves both
+    # Make it about as long as Adam's step, so that one lr serves both. This scale is Moonshot's
+    # (Liu et al., 2025, arXiv 2502.16982).
+    x = x * (0.2 * x.shape[1] ** 0.5)
     if tall:
         x = x.T
     return x.reshape_as(momentum)
+
+
+def _encode_quickly(model: RSSM, frames: Tensor) -> Tensor:
+    """Two frames in three repeat the last, so encode only the new ones, 32 at a time.
+
+    Not on a card, which would wait to hear which those are. Nor if each frame needs a gradient of
+    its own, or while another kind of layer trains: batch norm must see the whole batch.
+    """
+    frame_by_frame = {nn.Sequential, nn.Conv2d, nn.ReLU, nn.Flatten, nn.Linear, nn.LayerNorm}
+    training = {type(layer) for layer in model.encoder.modules() if layer.training}
+    if not frames.is_cpu or frames.requires_grad or training - frame_by_frame:
+        return model._encode(frames)
+
+    is_new = np.ones(len(frames), dtype=bool)
+    is_new[1:] = (frames[1:].numpy() != frames[:-1].numpy()).any(axis=(1, 2, 3))
+    features = torch.cat([model._encode(part) for part in frames[is_new].split(32)])
+    return features[is_new.cumsum() - 1]  # each frame takes those of the latest new one
+
+
+def _bfloat16(x: Tensor) -> torch.autocast:
+    """Train in 16 bits ("mixed precision") on a card that has them. A test needs more digits."""
+    has_them = x.is_cuda and torch.cuda.get_device_capability(x.device) >= (8, 0)
+    return torch.autocast("cuda", torch.bfloat16, enabled=has_them and torch.is_grad_enabled())
+
+
+@contextmanager
+def cpu_settings(config: Config) -> Iterator[None]:
+    """For a while, give the small network one thread, and round numbers below 1e-38 to zero.
+
+    It gains little from a second thread, and crawls if that one's core is busy. One thread also
+    gives the same digits on any number of cores. And a dead unit's momentum fades to such tiny
+    "denormal" numbers, which can halve a CPU's speed.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1 if config.networks == "small" else threads)
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_flush_denormal(False)
 
 
 # Part II: is it true? #############################################################################
 # The paper's slopes may be in order for other reasons than physics. So we add an observer that
 # knows none, and a second test, in which the network says what will happen. More words:
 #
-#     predictor   any function from the first frames of videos to the whole videos
+#     predictor   any function from the first frames of videos to later ones
 #     problem     a kind of scene about which we ask a predictor: will the block fall?
 #     theory      a pattern of answers to the problems; those that babies hold are the stages
 #
 # Each of contact, type, overlap and shape now names three things. "Shape" is the rule that weight
 # matters, the problem that only this rule gets right, and the theory of a baby who has just got it.
-
-import json
-import textwrap
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, replace
-from pathlib import Path
 
 
 def experiment(
@@ -1613,8 +1440,7 @@ def experiment(
 ) -> Results:
     """The whole study, in memory: print(summarise(experiment())) takes a few minutes.
 
-    To bring your own model or optimiser, copy this function after `from dev_sgd import *`, and edit
-    it. To bring your own world, pass its clips. The command line gives the same numbers.
+    To bring your own world, pass its clips. To bring your own model, copy this function.
     """
     # A world to learn from (sections 1 to 3), the paper's test (4), and ours (10).
     if clips is None:
@@ -1622,30 +1448,18 @@ def experiment(
     stimuli = make_stimuli(config.probes)
     questions = make_questions()
 
-    surprise, predictions = [], []
-    with cpu_settings(config):  # for speed, and the same digits on any number of cores
-        for seed in config.seeds:
-            model = make_model(config, seed, device)  # section 5
-            optimizer = make_optimizer(model, config)
-            learn_to_see(model, clips, config, seed)  # only if the config has stills (11)
+    # Test each seed's network at birth, and again after each epoch of watching blocks.
+    scores: list[list[Results]] = [[] for _ in config.seeds]
+    answers: list[list[Results]] = [[] for _ in config.seeds]
+    for i, seed in enumerate(config.seeds):
+        model = make_model(config, seed, device)
+        for _ in develop(model, make_optimizer(model, config), clips, config, seed):
+            scores[i].append(evaluate(model.surprise, stimuli))
+            answers[i].append(ask(model.predict, questions))
 
-            # Test the newborn, and then test again after each epoch of watching blocks (6).
-            scores, answers = [], []
-            for epoch in range(config.epochs + 1):
-                if epoch > 0:
-                    loss = train_epoch(model, optimizer, clips, config, seed, epoch)
-                    print(f"seed {seed}  epoch {epoch}/{config.epochs}  loss {loss:.0f}")
-                scores.append(evaluate(model.surprise, stimuli))
-                answers.append(ask(model.predict, questions))
-
-            surprise.append(scores)
-            predictions.append(answers)
-
-        # What would an observer with no physics have scored (9)?
-        familiar = evaluate(familiarity(clips), stimuli)
-
-    # Fit the paper's lines (7), and look for the stages (12).
-    return analyse(surprise, predictions, familiar, config)
+    # See what an observer with no physics scores (9). Then fit the lines, and look for stages (11).
+    familiar = evaluate(familiarity(clips), stimuli)
+    return analyse(scores, answers, familiar, config)
 
 
 # ==== 9. Familiarity ==============================================================================
@@ -1663,27 +1477,21 @@ def familiarity(clips: Clips) -> Observer:
     a network can pass without understanding anything.
     """
 
-    def sketch(frames: Tensor) -> Tensor:
-        """Where frames have colour, of whatever hue, on a 16 x 16 grid: (N, 256)."""
-        frames = _as_floats(frames).contiguous()
+    def sketch(video: Tensor) -> Tensor:
+        """Where each of the n * T frames has colour, of whatever hue, on a 16 x 16 grid."""
+        frames = video.flatten(0, 1)
         colourfulness = frames.amax(dim=1) - frames.amin(dim=1)
-        return F.avg_pool2d(colourfulness, 4).flatten(1).cpu()
+        return F.avg_pool2d(colourfulness, 4).flatten(1).cpu()  # (n * T, 256)
 
-    sample = clips.pick(_deck(len(clips.poses))[:_SAMPLE])
-    sample = sample._replace(poses=sample.poses[:, 1::4])
-    memory = torch.cat([sketch(draw(few).flatten(0, 1)) for few in sample.split(16)])
+    sample = clips.pick(_deck(len(clips))[:_SAMPLE]).frames(range(1, FRAMES, 4))
+    memory = torch.cat([sketch(draw(few)) for few in sample.split(16)])
     neighbours = min(_NEIGHBOURS, len(memory))
 
-    def observer(videos: Video) -> Tensor:
+    def observer(videos: Tensor) -> Tensor:
         """The squared distance from each frame to its 25th nearest in memory."""
-        surprise = []
-        for few in _checked_video(videos).detach().cpu().split(16):
-            # A frame that repeats the last is skipped, for speed.
-            new, shown = few.flatten(0, 1).unique_consecutive(dim=0, return_inverse=True)
-            distances = torch.cdist(sketch(new), memory)
-            nearest = distances.topk(neighbours, largest=False).values
-            surprise.append(nearest[shown, -1] ** 2)
-        return torch.cat(surprise).reshape(len(videos), -1)
+        distances = torch.cdist(sketch(videos), memory)
+        nearest = distances.topk(neighbours, largest=False).values
+        return nearest[:, -1].reshape(len(videos), -1) ** 2
 
     return observer
 
@@ -1717,7 +1525,7 @@ PROBLEMS: dict[str, Ranges] = {
     "balanced": _TALL_L | {"supported": 0.4, "facing": -1},
     # A shortcut solves all six above: a block falls if its middle is not over the lower block. It
     # knows nothing of support, and so leaves this one hanging, which no baby with a rule does.
-    "hovering": _HOVERING,
+    "hovering": HOVERING,
 }
 THEORIES = {  # the problems in which each expects a fall; you may add rivals
     "stays": [],
@@ -1727,90 +1535,65 @@ THEORIES = {  # the problems in which each expects a fall; you may add rivals
     "shape": ["contact", "hovering", "type", "overlap", "shape"],
     "middle": ["contact", "type", "overlap", "shape"],  # the shortcut: a rival, and no stage
 }
-STAGES = ["stays", "contact", "type", "overlap", "shape"]  # a baby's theories, youngest first
 TOLERANCE = 0.25  # a theory fits if every problem's share of falls is this close to its 0 or 1
 
-# A second view needs no tolerance: slide a block inwards, and find the share of its base that must
-# be supported before it is expected to stay. A baby who goes by overlap says a half for all three.
-_TIPPING_BLOCKS: dict[str, Ranges] = {
-    "square": {"l_shaped": -1},
-    "outward L": {"l_shaped": 1, "facing": 1},
-    "inward L": {"l_shaped": 1, "facing": -1},
-}
-_LEAST_SUPPORT, _MOST_SUPPORT = 0.1, 1.0  # the ends of that slide
-_SCENES_PER_PROBLEM, _SCENES_PER_SLIDE = 48, 30
+_SCENES_PER_PROBLEM = 48
 _TWINS = "hovering, lowered"  # the questions that show those very blocks at rest
-
 _MIN_DROP = 0.5  # share of the true drop by which the imagined block must sink to count as falling
 _MIN_DRAWN = 0.1  # share of the block that must be there, on average, to count as drawn
 _ENDS = [RELEASE - 1, FRAMES - 1]  # the two frames that are compared: the last held, and the last
+Predictor = Callable[[Tensor, Sequence[int]], Tensor]
 
 
-def ask(predictor: Callable[[Array], Video], questions: dict[str, Clips] | None = None) -> Results:
-    """Test any predictor: a function from held frames, uint8 (n, 4, 64, 64, 3), to whole videos.
+def make_questions() -> dict[str, Clips]:
+    """The clips of each problem, and of the hovering blocks at rest."""
+    scenes = {}
+    for name, ranges in PROBLEMS.items():
+        scenes[name] = sample_scenes(_SCENES_PER_PROBLEM, [_QUESTIONS, *name.encode()], ranges)
+    scenes[_TWINS] = scenes["hovering"].copy()
+    scenes[_TWINS]["lift"] = 0
 
-    falls            for each problem, the share of scenes in which it imagines a fall
-    fell             the same scene by scene, in the order of `make_questions`
-    truth            the simulator's shares
-    theory           the one that the falls fit, or None
-    tipping_points   the support that it thinks each kind of block needs
-    draws_block      whether its pictures show the block; if not, the rest means nothing
-    draws_gap        the share of hovering blocks that it draws in mid-air while they are held
+    clips = film(np.concatenate(list(scenes.values())))  # all at once is quickest
+    return dict(zip(scenes, clips.split(_SCENES_PER_PROBLEM)))
 
-    To ask many times, make the questions once and pass them. Only two frames of each video are
-    read, and a predictor with an argument `only_frames` is told which.
+
+def ask(predictor: Predictor, questions: dict[str, Clips]) -> Results:
+    """Test any predictor. It gets the four held frames, and a list of the frames to return.
+
+    falls         for each problem, the share of scenes in which it imagines a fall
+    fell          the same scene by scene, in the order of `make_questions`
+    truth         the simulator's shares
+    draws_block   whether its pictures show the block; if not, the rest means nothing
+    draws_gap     the share of hovering blocks that it draws in mid-air while they are held
+    theory        the one that the falls fit, or None
     """
-    questions = questions or make_questions()
-    _check_tables(questions)
     seen = {}
     for name, clips in questions.items():
-        start = _as_uint8(draw(clips._replace(poses=clips.poses[:, :1])))
-        held = start.repeat(RELEASE, axis=1)
-        seen[name] = _read_out(_checked_prediction(predictor, held, _ENDS), clips)
+        ends = predictor(draw(clips.frames(range(RELEASE))), _ENDS)
+        _require_video(ends)
+        _require(ends.shape[:2] == (len(clips), 2), "a predictor must return just the frames asked")
+        seen[name] = _read_out(ends.detach().cpu(), clips)
 
     # The block must be seen on the whole, and must not simply vanish from any kind of scene.
     drawn_held = np.mean([each.drawn_held for each in seen.values()])
     drawn_last = min(each.drawn_last for each in seen.values())
     draws_block = bool(drawn_held >= _MIN_DRAWN and drawn_last >= _MIN_DRAWN)
 
-    points = {name: _tipping_point(seen[f"{name} slid"].fell) for name in _TIPPING_BLOCKS}
-    answer = {
-        "falls": {name: _share(seen[name].fell) for name in PROBLEMS},
-        "fell": {name: seen[name].fell.tolist() for name in PROBLEMS},
-        "truth": _truth(questions),
-        "tipping_points": points if draws_block else dict.fromkeys(points),
-        "draws_block": draws_block,
-    }
-
     # A block may be left hanging because its gap was never seen, which is no fault of physics. The
     # gap counts as seen if the block is drawn higher than its twin at rest, by half of the truth.
-    if "hovering" in PROBLEMS:
-        drawn_gap = seen[_TWINS].row - seen["hovering"].row
-        true_gap = questions["hovering"].poses[:, 0, 1] - questions[_TWINS].poses[:, 0, 1]
-        answer["draws_gap"] = _share(drawn_gap > true_gap / 2)
-    return answer | {"theory": _theory(answer, TOLERANCE)}
+    drawn_gap = seen[_TWINS].row - seen["hovering"].row
+    true_gap = questions["hovering"].poses[:, 0, 1] - questions[_TWINS].poses[:, 0, 1]
 
-
-def make_questions() -> dict[str, Clips]:
-    """The clips of each problem, of each block's slide, and of the hovering blocks at rest."""
-    scenes = {}
-    for name, ranges in PROBLEMS.items():
-        scenes[name] = sample_scenes(_SCENES_PER_PROBLEM, [_QUESTIONS, *name.encode()], ranges)
-
-    steps = (np.arange(_SCENES_PER_SLIDE) + 0.5) / _SCENES_PER_SLIDE  # evenly from 0 to 1
-    for name, ranges in _TIPPING_BLOCKS.items():
-        slide = sample_scenes(_SCENES_PER_SLIDE, [_QUESTIONS, *name.encode()], ranges)
-        slide["supported"] = _LEAST_SUPPORT + steps * (_MOST_SUPPORT - _LEAST_SUPPORT)
-        scenes[f"{name} slid"] = slide
-
-    if "hovering" in PROBLEMS:
-        scenes[_TWINS] = scenes["hovering"].copy()
-        scenes[_TWINS]["lift"] = 0
-
-    # The simulator is quickest with all the scenes at once.
-    clips = film(np.concatenate(list(scenes.values())))
-    places = torch.arange(len(clips.poses)).split([len(part) for part in scenes.values()])
-    return {name: clips.pick(place) for name, place in zip(scenes, places)}
+    falls = {name: _share(seen[name].fell) for name in PROBLEMS}
+    theory = _theory(falls)
+    return {
+        "falls": falls,
+        "fell": {name: seen[name].fell.tolist() for name in PROBLEMS},
+        "truth": {name: _share(_falls(questions[name])) for name in PROBLEMS},
+        "draws_block": draws_block,
+        "draws_gap": _share(drawn_gap > true_gap / 2),
+        "theory": theory if draws_block else None,
+    }
 
 
 class _Seen(NamedTuple):
@@ -1823,12 +1606,11 @@ class _Seen(NamedTuple):
 
 
 def _read_out(ends: Tensor, clips: Clips) -> _Seen:
-    """Find the block in two frames of each predicted video, from the pixels alone.
+    """Find the block in two frames of each predicted video, (n, 2, 3, 64, 64), by the pixels alone.
 
     Both frames are the predictor's own, so neither blur nor a misplaced block is taken for a fall.
     """
-    frames = _as_floats(ends).detach().cpu()  # (n, 2, 3, 64, 64)
-    floor, lower, upper = _layers(clips._replace(poses=clips.poses[:, :1]))
+    floor, lower, upper = _layers(clips.frames([0]))
     room = WALL + floor * (FLOOR - WALL)
 
     # How far has each pixel gone from the empty room's gray towards the block's colour? A young
@@ -1841,7 +1623,7 @@ def _read_out(ends: Tensor, clips: Clips) -> _Seen:
         return share.clamp(0, 1) * (lower[:, 0] == 0)
 
     # The block's height is its mean row. Squaring lets a block outweigh a faint haze.
-    block = block_in(frames)
+    block = block_in(ends)
     weights = block.square().sum(dim=3)  # (n, 2, 64 rows)
     row = (weights * torch.arange(PIXELS)).sum(dim=2) / (weights.sum(dim=2) + 1e-9)
 
@@ -1849,7 +1631,7 @@ def _read_out(ends: Tensor, clips: Clips) -> _Seen:
     # stays would have had the lower block's height to drop.
     lower_height = 2 * clips.boxes[:, 1, 3]
     true_drop = clips.poses[:, 0, 1] - clips.poses[:, -1, 1]
-    way = torch.where(_really_falls(clips), true_drop, lower_height)
+    way = torch.where(_falls(clips), true_drop, lower_height)
     fell = row[:, 1] - row[:, 0] > _MIN_DROP * way
 
     # While held, the block must show where it really is. But so does a haze, or the mean of all
@@ -1858,84 +1640,30 @@ def _read_out(ends: Tensor, clips: Clips) -> _Seen:
     # may be anywhere.
     place = upper[:, 0, 0]  # (n, 64, 64)
     area = place.sum(dim=(1, 2))
-    contrast = block - block_in(frames.roll(1, dims=0))
+    contrast = block - block_in(ends.roll(1, dims=0))
     drawn_held = (contrast[:, 0] * place).sum(dim=(1, 2)) / area
     drawn_last = block[:, 1].sum(dim=(1, 2)) / area
     return _Seen(fell, row[:, 0], drawn_held.mean().item(), drawn_last.mean().item())
 
 
-def _theory(answer: Results, tolerance: float) -> str | None:
-    """The theory that an answer's shares of falls fit, if there is one."""
-    falls = answer["falls"]
-    fitting = []
+def _theory(falls: dict[str, float]) -> str | None:
+    """The theory that these shares of falls fit, if there is one."""
+    # A problem that you add counts here once some theory lists it. The others then say "stays".
+    listed = {"resting"}.union(*THEORIES.values())
+    _require(listed <= falls.keys(), f"THEORIES needs {listed - falls.keys()}, not in PROBLEMS")
+
     for theory, expects_fall in THEORIES.items():
-        spoken_of = [name for name in falls if name in expects_fall or _stages_speak_of(name)]
-        errors = [1 - falls[name] if name in expects_fall else falls[name] for name in spoken_of]
-        if answer["draws_block"] and max(errors) <= tolerance:
-            fitting.append(theory)
-
-    # Two can fit if one is silent on a problem, or that was not asked. Take the one that says more.
-    return max(fitting, key=lambda theory: len(THEORIES[theory]), default=None)
-
-
-def _stages_speak_of(problem: str) -> bool:
-    """A stage lists the falls that it expects, so elsewhere it expects the block to stay.
-
-    But that holds only for a problem that some stage lists, and for `resting`, where all agree. A
-    problem that you add was never put to the babies, and is reported apart.
-    """
-    return problem == "resting" or any(problem in THEORIES[stage] for stage in STAGES)
-
-
-def _truth(questions: dict[str, Clips]) -> dict[str, float]:
-    """The share of each problem's blocks that really fall."""
-    return {name: _share(_really_falls(questions[name])) for name in PROBLEMS}
-
-
-def _tipping_point(fell: Tensor) -> float:
-    """If the first third of a slide's scenes fall, the tipping point is a third of the way in."""
-    return _LEAST_SUPPORT + _share(fell) * (_MOST_SUPPORT - _LEAST_SUPPORT)
+        errors = [1 - falls[name] if name in expects_fall else falls[name] for name in listed]
+        if max(errors) <= TOLERANCE:
+            return theory
+    return None
 
 
 def _share(yes: Tensor) -> float:
     return yes.sum().item() / len(yes)
 
 
-# ==== 11. Learning to see =========================================================================
-# A newborn network learns to draw the block and to drop it at the same time, so a stage could hide
-# in its fog. `--preset sgd` therefore first learns from stills. It then sees sharply, expects
-# everything to stay, and has only physics left to learn, which it does by plain descent.
-
-PRESETS["sgd"] = Config(
-    epochs=288,
-    train_size=256,
-    val_size=64,
-    probes=32,
-    optimizer="sgd",
-    lr=1e-4,
-    stills=80,
-)
-
-
-def learn_to_see(model: RSSM, clips: Clips, config: Config, seed: int = 0) -> None:
-    """Train on `config.stills` epochs of stills: one random moment of a clip, for all 20 frames."""
-    if not config.stills:
-        return
-    n = len(clips.poses)
-    moments = torch.randint(FRAMES, (n,), generator=torch.Generator().manual_seed(seed))
-    poses = clips.poses[torch.arange(n), moments]  # (n, 3)
-    stills = clips._replace(poses=poses[:, None].expand(n, FRAMES, 3))
-
-    # Seeing is not on trial, so it takes the quick way whatever the config's optimiser.
-    epochs = max(config.stills, 3)  # the length of the ramp; a Config takes no fewer
-    lessons = replace(config, epochs=epochs, optimizer="muon", schedule="ramp", lr=Config.lr)
-    optimizer = make_optimizer(model, lessons)
-    for epoch in range(1, config.stills + 1):
-        loss = train_epoch(model, optimizer, stills, lessons, seed, epoch)
-        print(f"seed {seed}  stills {epoch}/{config.stills}  loss {loss:.0f}\n", end="")
-
-
-# ==== 12. Verdicts ================================================================================
+# ==== 11. Verdicts ================================================================================
 # The paper reads a steeper slope as an earlier rule. But a slope is not an onset: a rule that comes
 # late and costs many nats is steeper than one that comes first and costs few. Nor are epochs
 # independent samples, so the p-values flatter. We report that regression as it is, and beside it
@@ -1943,330 +1671,64 @@ def learn_to_see(model: RSSM, clips: Clips, config: Config, seed: int = 0) -> No
 #
 #     onset           the first of three epochs in a row at which both accuracies pass
 #     control onset   the same, for the control accuracy alone
-#     learned         both accuracies pass at the last epoch, and delta KL is positive
 
 PASS = 0.75  # the accuracy that counts as having a rule: halfway from chance to perfect
 STREAK = 3  # snapshots in a row, so that a lucky one is no onset
-MIN_DELTA_KL = 0.0  # at the last epoch; any other value would depend on an observer's units
-MEASURES = {"slope": -1, "onset": 1, "control_onset": 1}  # the sign that makes smaller earlier
-_MIN_EPOCHS = 3  # a line through fewer points has no error
+_SCORES = ("delta_kl", "accuracy", "control_accuracy")
+_MEASURES = ("slope", "onset", "control_onset")
+Table = Sequence[Sequence[Results]]  # by [seed][epoch], from epoch 0
 
 
 def analyse(
-    surprise: Any,
-    predictions: Sequence[Sequence[Results]] | None = None,
+    scores: Table,
+    answers: Table | None = None,
     familiar: Results | None = None,
     config: Config | None = None,
 ) -> Results:
-    """Scores, fits, onsets and verdicts, as plain lists and dictionaries.
+    """Curves by [seed][epoch], and each seed's lines and onsets, as plain lists and dictionaries.
 
-    surprise      what `evaluate` returned, by [seed][epoch], with the untrained model at epoch 0;
-                  or the same as an array (seeds, epochs, rules, probes, 3 kinds)
-    predictions   what `ask` returned, by [seed][epoch]
-    familiar      what `evaluate` returned for the `familiarity` observer
-    config        the settings, for the record
+    scores     what `evaluate` returned, by [seed][epoch]
+    answers    what `ask` returned, likewise
+    familiar   what `evaluate` returned for the `familiarity` observer
+    config     the settings, for the record
     """
-    table = _checked_table(surprise)
-    rules = {name: _analyse_rule(name, table[:, :, i]) for i, name in enumerate(RULES)}
-    results: Results = {
-        "epochs": list(range(table.shape[1])),
-        "rules": rules,
-        "verdict": _verdict(rules),
-        "thresholds": {"pass": PASS, "streak": STREAK, "min_delta_kl": MIN_DELTA_KL},
-    }
-    if predictions is not None:
-        results["predictions"] = _analyse_predictions(predictions, *table.shape[:2])
-        results["thresholds"] |= {
-            "tolerance": TOLERANCE,
-            "min_drop": _MIN_DROP,
-            "min_drawn": _MIN_DRAWN,
+    epochs = list(range(len(scores[0])))
+    _require(len(epochs) > 3, "a line and its error need epochs 0 to 3, at least")
+    rules = {name: _analyse_rule(name, scores) for name in RULES}
+    results: Results = {"version": __version__, "epochs": epochs, "rules": rules}
+
+    if answers:
+        falls = _column(answers, "falls")
+        results["predictions"] = {
+            "falls": {name: _column(falls, name) for name in PROBLEMS},
+            "truth": answers[0][0]["truth"],
+            **{key: _column(answers, key) for key in ("draws_block", "draws_gap", "theory")},
         }
-    if familiar is not None:
-        means = {name: _scores(familiar[name]["surprise"]) for name in RULES}
-        results["familiarity"] = means
-    if config is not None:
+    if familiar:
+        results["familiarity"] = familiar
+    if config:
         results["config"] = asdict(config)
     return _plain(results)
 
 
-def _analyse_rule(name: str, surprise: Array) -> Results:
-    """One rule's curves and, for each seed, its line and its onsets."""
-    curves = _scores(surprise)  # each (seeds, epochs)
-    rule: Results = dict(curves)
-
-    # The paper's measure. The untrained network is left out.
-    fits = [_fit(curve[1:]) for curve in curves["delta_kl"]]
-    for key in fits[0]:
-        rule[key] = [fit[key] for fit in fits]
-
-    both = _both_accuracies(rule)
-    rule["onset"] = [_onset(curve, PASS) for curve in both]
-    rule["control_onset"] = [_onset(curve, PASS) for curve in curves["control_accuracy"]]
-    rule["learned"] = (both[:, -1] >= PASS) & (curves["delta_kl"][:, -1] > MIN_DELTA_KL)
-
-    rule["months"] = RULES[name].months
-    rule["intervals"] = {key: _interval(rule[key]) for key in (*curves, *MEASURES)}
-    return rule
-
-
-def _fit(y: Array) -> Results:
-    """The paper's regression on the epoch x, with the line's 95% band.
-
-    band = line +- t(n - 2) * stderr(slope) * sqrt(variance x + (x - mean x)^2),
-    which is the textbook's band, since the residual variance / n = stderr(slope)^2 * variance x.
-    """
-    x = np.arange(1, len(y) + 1)
-    fit = _regress(y)
-    stderr, p = (fit.stderr, fit.pvalue) if np.ptp(y) > 0 else (0.0, 1.0)  # scipy: 0 / 0 if flat
-
-    line = fit.intercept + fit.slope * x
-    t = scipy.stats.t.ppf(0.975, len(y) - 2)
-    width = t * stderr * np.sqrt(x.var() + (x - x.mean()) ** 2)
-    return {
-        "slope": fit.slope,
-        "intercept": fit.intercept,
-        "stderr": stderr,
-        "p": p,
-        "band": np.stack([line - width, line + width]),
+def _analyse_rule(name: str, scores: Table) -> Results:
+    rule: Results = {key: _column(_column(scores, name), key) for key in _SCORES}
+    fits = [regress(curve) for curve in rule["delta_kl"]]
+    both = np.minimum(rule["accuracy"], rule["control_accuracy"])  # either alone can be fooled
+    return rule | {
+        "months": RULES[name].months,
+        "slope": [fit.slope for fit in fits],
+        "stderr": [fit.stderr for fit in fits],
+        "p": [fit.pvalue for fit in fits],
+        "onset": [_onset(curve) for curve in both],
+        "control_onset": [_onset(curve) for curve in rule["control_accuracy"]],
+        "learned": both[:, -1] >= PASS,
     }
 
 
-def _both_accuracies(rule: Results) -> Array:
-    """The lower of the two, since either test alone can be fooled."""
-    return np.minimum(rule["accuracy"], rule["control_accuracy"])
-
-
-def _onset(curve: Array, mark: float) -> int | None:
-    """The first epoch that starts a streak at or above the mark."""
-    for epoch in range(len(curve) - STREAK + 1):
-        if min(curve[epoch : epoch + STREAK]) >= mark:
-            return epoch
-    return None
-
-
-def _interval(samples: Any) -> Array:
-    """The 95% interval of the mean over the first axis: low, high. NaN from a single sample."""
-    x = np.array(samples, dtype=float)
-    mean = x.mean(axis=0)
-    error = scipy.stats.sem(x, axis=0) if len(x) > 1 else np.nan
-    width = scipy.stats.t.ppf(0.975, len(x) - 1) * error
-    return np.stack([mean - width, mean + width])
-
-
-def _verdict(rules: Results) -> Results:
-    """The order by each measure. A seed that ends without every rule has no order to speak of."""
-    months = [rule["months"] for rule in rules.values()]
-    learned = np.all([rule["learned"] for rule in rules.values()], axis=0)
-    verdict: Results = {"learned": learned, "chance": 1 / math.factorial(len(rules))}
-
-    for measure, sign in MEASURES.items():  # a steeper slope counts as an earlier time
-        values = np.array([rule[measure] for rule in rules.values()], dtype=float)
-        by_seed = values.T  # (seeds, rules), with NaN for no onset
-        times = sign * by_seed[learned]
-        verdict[measure] = {
-            "order": _order(times, list(rules)),
-            "by_learned_seed": [_order(row[None], list(rules)) for row in times],
-            "seeds_in_childrens_order": sum(_in_childrens_order(row, months) for row in times),
-        }
-    return verdict
-
-
-def _in_childrens_order(times: Any, months: Sequence[float]) -> bool:
-    """Does every rule have a time, strictly before those of the rules that babies learn later?"""
-    times = np.array(times, dtype=float)  # None becomes NaN
-    pairs = itertools.permutations(range(len(months)), 2)
-    in_order = all(times[a] < times[b] for a, b in pairs if months[a] < months[b])
-    return in_order and not np.isnan(times).any()
-
-
-def _order(times: Array, names: list[str]) -> str:
-    """Rules from early to late, given times (seeds, rules).
-
-    "<" needs every seed to agree, so "=" means a tie or a disagreement.
-    """
-    if len(times) == 0:
-        return "not learned"
-    times = np.nan_to_num(times, nan=np.inf)  # never is later than any time
-    mean_ranks = scipy.stats.rankdata(times, axis=1).mean(axis=0)
-    ranked = mean_ranks.argsort(kind="stable")
-
-    # A "<" goes where, in every seed, all the rules to its left precede all those to its right.
-    text = names[ranked[0]]
-    for k in range(1, len(ranked)):
-        last_before = times[:, ranked[:k]].max(axis=1)
-        first_after = times[:, ranked[k:]].min(axis=1)
-        sign = "<" if (last_before < first_after).all() else "="
-        text += f" {sign} {names[ranked[k]]}"
-    return text if "<" in text else "no order"
-
-
-def _analyse_predictions(answers: Sequence[Sequence[Results]], seeds: int, epochs: int) -> Results:
-    """`ask`'s answers as curves by [seed][epoch], and the stages that they show."""
-    if [len(seed) for seed in answers] != [epochs] * seeds:
-        raise UserError(f"need predictions by [seed][epoch], {seeds} by {epochs} like the surprise")
-
-    def table(read: Callable) -> list[list[Any]]:
-        return [[read(answer) for answer in seed] for seed in answers]
-
-    def curves(key: str, name: str) -> list[list[Any]]:
-        return table(lambda answer: answer[key][name])
-
-    # Answers may come without the hovering block, and are then judged on the other problems.
-    first = answers[0][0]
-    _check_tables([*first["falls"], "hovering"])
-    questions = make_questions()
-    truth = {name: share for name, share in _truth(questions).items() if name in first["falls"]}
-
-    def wrong(answer: Results) -> list[str]:
-        errors = {name: abs(answer["falls"][name] - truth[name]) for name in truth}
-        return [name for name in errors if errors[name] > TOLERANCE or not answer["draws_block"]]
-
-    theories = table(partial(_theory, tolerance=TOLERANCE))
-    draws_block = table(lambda answer: answer["draws_block"])
-    predictions = {
-        "falls": {name: curves("falls", name) for name in truth},
-        "truth": truth,
-        "apart": [name for name in truth if not _stages_speak_of(name)],
-        "wrong_at_end": [wrong(seed[-1]) for seed in answers],
-        "draws_block": draws_block,
-        "theory": theories,
-        "tipping_points": {name: curves("tipping_points", name) for name in _TIPPING_BLOCKS},
-        "true_tipping_points": {
-            name: _tipping_point(_really_falls(questions[f"{name} slid"]))
-            for name in _TIPPING_BLOCKS
-        },
-        "verdict": _stages(theories),
-    }
-    if "draws_gap" in first:
-        predictions["draws_gap"] = table(lambda answer: answer["draws_gap"])
-    return predictions
-
-
-def _stages(theories: list[list[str | None]]) -> Results:
-    """Which theories did each seed hold, and did they arrive as a baby's do?
-
-    This is generous to the paper: one snapshot counts as a stage, and a relapse is forgiven.
-    """
-    four_stages = STAGES[1:]  # after "stays"
-    first_held = []
-    for seed in theories:
-        held = [theory for theory in seed if theory is not None]
-        first_held.append(list(dict.fromkeys(held)))  # in order, without repeats
-
-    in_order = [[t for t in seed if t in four_stages] == four_stages for seed in first_held]
-    return {
-        "first_held": first_held,
-        "snapshots": {name: [seed.count(name) for seed in theories] for name in THEORIES},
-        "seeds_in_childrens_order": sum(in_order),
-    }
-
-
-def summarise(results: Results | str | Path) -> str:
-    """What `analyse` found, or a results.json holds, as a small table and a few sentences."""
-    results = _checked_results(results)
-    rules, verdict = results["rules"], results["verdict"]
-    seeds = len(verdict["learned"])
-
-    # With one seed there is only the line's own error, which is far less than the seeds' spread.
-    lines = ["rule        months    slope      +/-    paper  accuracy  control  onsets"]
-    for name, rule in rules.items():
-        slope = np.mean(rule["slope"])
-        error = rule["intervals"]["slope"][1] - slope if seeds > 1 else rule["stderr"][0] or 0
-        paper = f"{PAPER_SLOPES[name]:.3f}" if name in PAPER_SLOPES else "-"
-        accuracy = np.mean(rule["accuracy"], axis=0)[-1]
-        control = np.mean(rule["control_accuracy"], axis=0)[-1]
-        onsets = " ".join("never" if onset is None else str(onset) for onset in rule["onset"])
-        lines.append(
-            f"{name:10} {rule['months']:7g} {slope:8.3g} {error:8.2g} {paper:>8} "
-            f"{accuracy:9.2f} {control:8.2f}  {onsets}"
-        )
-    if seeds > 1:
-        spread = f"Means of {seeds} seeds, and +/- is the 95% interval over seeds."
-    else:
-        spread = "This is one seed: +/- is its line's standard error, and seeds differ more."
-    marks = results.get("thresholds", {"pass": PASS, "streak": STREAK})  # format 1 has none
-    sentences = [
-        f"{spread} Months is the age at which babies have the rule. Extra surprise at the "
-        "impossible video is in nats a video, and a slope is its growth, in nats a video per "
-        "epoch; the paper's epochs were longer. Slopes within their +/- of each other may be ties. "
-        "Accuracy and control are the shares of test scenes, at the last epoch, in which that "
-        "video surprises more than the fall, and more than a block that rightly stays. A rule is "
-        f"learned if both end at {marks['pass']} or more. Its onset is the first of "
-        f"{marks['streak']} such epochs in a row, so one learned at the very end shows 'never'. "
-        "Below, < means 'comes before'."
-    ]
-
-    learned = sum(verdict["learned"])
-    if learned:
-        sentences.append(
-            f"{learned} of {seeds} seeds learned every rule. By the paper's measure, steeper is "
-            f"earlier: {verdict['slope']['order']}. That is the children's order in "
-            f"{verdict['slope']['seeds_in_childrens_order']} of those {learned}. By onsets, "
-            f"{verdict['onset']['seeds_in_childrens_order']} of them have the children's order."
-        )
-    else:
-        sentences.append(
-            "The paper's measure gives no order: no seed ended with every rule learned."
-        )
-
-    if "familiarity" in results:
-        times = np.array([-results["familiarity"][name]["delta_kl"] for name in rules])
-        matches = _in_childrens_order(times, [rule["months"] for rule in rules.values()])
-        sentences.append(
-            "An observer that knows no physics, only which pictures are familiar, ranks the rules "
-            f"from most surprising to least: {_order(times[None], list(rules))}. That "
-            f"{'is' if matches else 'is not'} the children's order."
-        )
-
-    if "predictions" in results:
-        sentences += _summarise_predictions(results["predictions"], seeds)
-    return "\n\n".join(["\n".join(lines), *(textwrap.fill(text, 80) for text in sentences)])
-
-
-def _summarise_predictions(predictions: Results, seeds: int) -> list[str]:
-    def tally(descriptions: list[str]) -> str:
-        counts = Counter(descriptions).most_common()
-        return "; ".join(f"{text} ({count} of {seeds})" for text, count in counts)
-
-    def at_end(curves: Any) -> str:
-        return f"{np.mean(curves, axis=0)[-1]:.0%}"
-
-    stages = predictions["verdict"]
-    paths = [" then ".join(path) or "none" for path in stages["first_held"]]
-    history = (
-        f"Asked what happens next, {stages['seeds_in_childrens_order']} of {seeds} seeds went "
-        f"through a baby's four stages in order ({', '.join(STAGES[1:])}). The theories held, for "
-        f"one epoch or more, were: {tally(paths)}."
-    )
-    if "truth" not in predictions:  # results of format 2 end here
-        return [history]
-
-    endings = []
-    by_seed = (predictions[key] for key in ("theory", "wrong_at_end", "draws_block"))
-    for theories, wrong, draws in zip(*by_seed):
-        theory = theories[-1] or "between theories"
-        ending = f"{theory}, wrong about {', '.join(wrong) or 'nothing'}"
-        endings.append(ending if draws[-1] else "no picture of the block")
-    end = (
-        f"At the end, {predictions['wrong_at_end'].count([])} of {seeds} seeds get all "
-        f"{len(predictions['truth'])} problems right. They end at: {tally(endings)}."
-    )
-    if "draws_gap" in predictions and np.any(predictions["draws_block"], axis=0)[-1]:
-        end += (
-            f" They expect {at_end(predictions['falls']['hovering'])} of the hovering blocks to "
-            f"fall, and draw {at_end(predictions['draws_gap'])} of them in mid-air to begin with."
-        )
-    if any("middle" in path for path in stages["first_held"]):
-        end += (
-            " Middle is a shortcut, and no baby's stage: a block falls only if its middle is not "
-            "over the lower block, so a hovering one hangs."
-        )
-    for name in predictions["apart"]:
-        end += (
-            f" No baby's theory speaks of {name!r}: {at_end(predictions['falls'][name])} of those "
-            f"blocks are expected to fall, and {predictions['truth'][name]:.0%} do."
-        )
-    return [history, end]
+def _column(table: Table, key: str) -> list[list[Any]]:
+    """One entry of each dictionary, still by [seed][epoch]."""
+    return [[snapshot[key] for snapshot in seed] for seed in table]
 
 
 def _plain(data: Any) -> Any:
@@ -2275,1296 +1737,603 @@ def _plain(data: Any) -> Any:
     return json.loads(text, parse_constant=lambda _: None)
 
 
-# ==== 13. Checks: you may skip this ===============================================================
+def _onset(accuracy: Array) -> int | None:
+    """The first epoch that starts a streak of passes."""
+    for epoch in range(len(accuracy) - STREAK + 1):
+        if min(accuracy[epoch : epoch + STREAK]) >= PASS:
+            return epoch
+    return None
 
 
-def _check_tables(asked: Any) -> None:
-    """Refuse an edit to the tables that would spoil a report, or change a verdict in silence."""
-    for name, rule in RULES.items():
-        _checked_value(f"rule {name!r}: its months", rule.months, float, (-1e4, 1e4))
-        if "/" in name or "\\" in name:
-            raise UserError(f"rule {name!r}: its name goes into file names, and can have no slash")
-
-    for theory in (*STAGES, *THEORIES):
-        if theory not in THEORIES:
-            raise UserError(f"STAGES has {theory!r}, which is not in THEORIES")
-        for name in (*THEORIES[theory], "resting"):
-            if name not in PROBLEMS:
-                raise UserError(f"THEORIES[{theory!r}] needs {name!r}, which is not in PROBLEMS")
-    for name in PROBLEMS:
-        if name not in asked:
-            raise UserError(f"{name!r} was not asked: make the questions after adding a problem")
+def _margin(samples: Any) -> float:
+    """The +/- of their mean: half of its 95% interval, by Student's t."""
+    return scipy.stats.t.ppf(0.975, len(samples) - 1) * scipy.stats.sem(samples)
 
 
-def _checked_results(results: Any) -> Results:
-    """Results as they are, or from the path of a results.json."""
-    given = results
-    if isinstance(given, str | Path):
-        try:
-            results = json.loads(Path(given).expanduser().read_bytes())
-        except (OSError, ValueError) as error:
-            raise UserError(f"cannot read {given} as a results.json: {error}") from None
-    if not isinstance(results, dict) or "rules" not in results:
-        raise UserError(f"need results, or the path of a results.json; got {given!r:.80}")
-    return results
+def _seeds_in_order(rules: Results, measure: str) -> int:
+    """How many seeds have the babies' order, without a tie or a rule that never comes."""
+    by_age = sorted(rules.values(), key=lambda rule: rule["months"])
+    times = np.array([rule[measure] for rule in by_age], dtype=float)  # (rules, seeds)
+    if measure == "slope":
+        times = -times  # steeper counts as earlier
+    return np.all(times[:-1] < times[1:], axis=0).sum()
 
 
-def _checked_prediction(predictor: Callable, truth: Array, frames: Any = range(FRAMES)) -> Tensor:
-    """These frames of what a predictor makes of a copy of the held ones."""
-    held = truth[:, :RELEASE].copy()
-    told = _with_only_frames(predictor, frames)
-    lengths = [FRAMES] if told is predictor else [FRAMES, len(frames)]
+_HEADINGS = """\
+A slope is the growth of extra surprise if the block stays, in nats an epoch.
++/- is a 95% interval over seeds, or for one seed the line's standard error.
+Accuracy is how often staying surprises more than falling, and control how often
+it surprises more than a lawful stay. An onset is when both came to pass.
 
-    videos = _checked_video(told(held))
-    if len(videos) != len(held) or videos.shape[1] not in lengths:
-        raise UserError(
-            f"a predictor must return {len(held)} videos of {FRAMES} frames; "
-            f"got {len(videos)} of {videos.shape[1]}"
+rule        months    slope      +/-    paper  accuracy  control  onsets"""
+
+
+def summarise(results: Results) -> str:
+    """What `analyse` found, on one screen."""
+    rules = results["rules"]
+    learned = np.all([rule["learned"] for rule in rules.values()], axis=0)  # (seeds,)
+
+    lines = [_HEADINGS]
+    for name, rule in rules.items():
+        error = _margin(rule["slope"]) if len(learned) > 1 else rule["stderr"][0] or 0
+        accuracy = np.mean(rule["accuracy"], axis=0)[-1]
+        control = np.mean(rule["control_accuracy"], axis=0)[-1]
+        lines.append(
+            f"{name:10} {rule['months']:7g} {np.mean(rule['slope']):8.3g} {error:8.2g} "
+            f"{PAPER_SLOPES.get(name, '-'):>8} {accuracy:9.2f} {control:8.2f}  {rule['onset']}"
         )
-    return videos[:, frames] if videos.shape[1] == FRAMES else videos
+
+    lines.append(f"\n{learned.sum()} of {len(learned)} networks end with every rule at {PASS}.")
+    counts = [f"{_seeds_in_order(rules, key)} by {key}" for key in _MEASURES]
+    lines.append(f"In the babies' order: {', '.join(counts)}.")
+
+    if familiar := results.get("familiarity"):
+        ranked = sorted(familiar, key=lambda name: -familiar[name]["delta_kl"])
+        lines.append(f"Familiarity, with no physics, ranks the rules: {', '.join(ranked)}.")
+
+    if predictions := results.get("predictions"):
+        lines.append("\nAsked what happens next, a baby holds stays, then each rule as a theory.")
+        lines += [_life_story(predictions, i) for i in range(len(learned))]
+    return "\n".join(lines)
 
 
-def _checked_table(surprise: Any) -> Array:
-    """`analyse`'s first argument as an array, checked."""
-    wanted = (
-        "need `evaluate`'s results by [seed][epoch], or an array (seeds, epochs, "
-        f"{len(RULES)} rules, probes, 3), with {_MIN_EPOCHS + 1} or more epochs from 0"
-    )
+def _life_story(predictions: Results, i: int) -> str:
+    """Which theories did the i-th network hold, if only for an epoch, and what is still wrong?"""
+    held = dict.fromkeys(filter(None, predictions["theory"][i]))  # as they came, without repeats
+    wrong = []
+    for name, truth in predictions["truth"].items():
+        if abs(predictions["falls"][name][i][-1] - truth) > TOLERANCE:
+            wrong.append(name)
 
-    def stacked(scores: Any) -> Any:
-        return [scores[name]["surprise"] for name in RULES] if isinstance(scores, dict) else scores
-
-    try:
-        table = np.array([[stacked(scores) for scores in seed] for seed in surprise], dtype=float)
-    except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{wanted}; got {error!r}") from None
-
-    fits = table.ndim == 5 and table.shape[2::2] == (len(RULES), len(KINDS))
-    if not fits or table.size == 0 or table.shape[1] <= _MIN_EPOCHS:
-        raise UserError(f"{wanted}; got shape {table.shape}")
-
-    gaps = np.argwhere(~np.isfinite(table))
-    if len(gaps):
-        seed, epoch, rule, probe, _ = gaps[0]
-        where = f"seed index {seed}, epoch {epoch}, rule {list(RULES)[rule]!r}, probe {probe}"
-        raise UserError(f"the surprise has NaN or infinity, first at {where}")
-    return table
+    ending = f"wrong about {', '.join(wrong) or 'nothing'}"
+    if not predictions["draws_block"][i][-1]:
+        ending = "drawing no block"
+    return f"A network held {' then '.join(held) or 'no theory'}, and ends {ending}."
 
 
 # Appendix: you may skip it ########################################################################
 
-import argparse
-import base64
-import csv
-import io
-import os
-import re
-import sys
-import threading
-import time
-import traceback
-import zipfile
-from concurrent import futures
-from contextlib import ExitStack, suppress
-from dataclasses import fields
-from datetime import timedelta
-from tempfile import TemporaryDirectory, mkdtemp
+# ==== 12. Figures =================================================================================
 
-from matplotlib.animation import FuncAnimation
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+# Okabe and Ito's colours, which the colour-blind can tell apart.
+_COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "black", "#F0E442"]
 
-# ==== 14. Run folder ==============================================================================
-# A run folder makes the experiment safe to stop. Files appear whole or not at all, a seed has one
-# trainer, and whatever is read back is checked. Open only folders that you trust: before version
-# 2.10, torch could be made to run code from a file, even with `weights_only`.
+
+@contextmanager
+def _our_style() -> Iterator[None]:
+    """For a while, set the user's Matplotlib settings aside: some would turn a frame over."""
+    plt.draw_if_interactive()  # a notebook sets up its display now, and not inside our settings
+    ours: Any = {"figure.constrained_layout.use": True, "figure.max_open_warning": 0}
+    with plt.style.context("default"), plt.rc_context(ours):
+        yield
+
+
+@_our_style()
+def plot(results: Results, models: Any = None, gif: Path | None = None) -> dict[str, Figure]:
+    """The figures of `analyse`'s results, by name. One seed's `models`, by epoch, add videos."""
+    rules = results["rules"]
+    figures = {"delta_kl": _delta_kl_figure(rules), "accuracy": _accuracy_figure(rules)}
+    if "predictions" in results:
+        figures["development"] = _development_figure(results["predictions"])
+    if "losses" in results:
+        figures["loss"], ax = plt.subplots()
+        _seed_curves(ax, results["losses"])
+        ax.set(ylabel="loss per clip (nats; faint: each seed)", yscale="log")
+        ax.legend()
+
+    if models:
+        ages = _four_ages(results)
+        stimuli = make_stimuli(1)
+        for name in RULES:
+            figures[f"surprise_{name}"] = _surprise_figure(models[ages[-1]], stimuli, name)
+
+        truth = draw(film(sample_scenes(1, ranges=LOPSIDED)))
+        videos = {"what really\nhappens": truth}
+        for epoch in ages:
+            videos[f"imagined at\nepoch {epoch}"] = models[epoch].predict(truth[:, :RELEASE])
+        figures["imagination"] = show(videos, gif)
+    return figures
+
+
+def _four_ages(results: Results) -> list[int]:
+    """Epochs up to the last. Most happens early, so they are about even on a log scale."""
+    return [round(results["epochs"][-1] ** power) for power in (0.3, 0.5, 0.7, 1)]
+
+
+def _delta_kl_figure(rules: Results) -> Figure:
+    """The paper's Fig. 3, for the mean over seeds."""
+    figure, ax = plt.subplots(figsize=(8, 5))
+    for name, colour in zip(rules, itertools.cycle(_COLOURS)):
+        curves = np.array(rules[name]["delta_kl"])
+        ax.plot(curves.T, color=colour, alpha=0.25, linewidth=0.6)
+
+        # The textbook's band, since the residual variance / n = stderr(slope)^2 * variance of x.
+        mean = curves.mean(axis=0)
+        fit = regress(mean)
+        x = np.arange(1, len(mean))
+        line = fit.intercept + fit.slope * x
+        t = scipy.stats.t.ppf(0.975, len(x) - 2)
+        width = t * fit.stderr * np.sqrt(x.var() + (x - x.mean()) ** 2)
+        ax.plot(x, line, color=colour, label=f"{name} (slope {fit.slope:.3g})")
+        ax.fill_between(x, line - width, line + width, color=colour, alpha=0.25)
+
+        for epochs in np.array_split(x, min(8, len(x) // 3)):  # by default, bins of ten
+            points = mean[epochs]
+            ax.errorbar(epochs.mean(), points.mean(), _margin(points), fmt="o", color=colour)
+
+    ax.set(xlabel="epoch", ylabel="extra surprise if the block stays (delta KL, nats)")
+    ax.set_title("OLS fits and binned epochs, with 95% intervals (faint: each seed)")
+    ax.legend()
+    return figure
+
+
+def _accuracy_figure(rules: Results) -> Figure:
+    figure, (left, right) = plt.subplots(1, 2, sharey=True, figsize=(11, 4.5))
+    for ax, key, rival in ((left, "accuracy", "expected"), (right, "control_accuracy", "control")):
+        _seed_curves(ax, {name: rules[name][key] for name in rules})
+        ax.axhline(PASS, color="black", linestyle="--", label="pass mark")
+        ax.set_title(f"Violated surprises more than {rival}")
+    left.set(ylabel="share of probes (0.5 is chance; faint: each seed)", ylim=(-0.02, 1.02))
+    right.legend()
+    return figure
+
+
+def _seed_curves(ax: Axes, curves_by_label: Results) -> None:
+    """For each label, its curves [seed][epoch] faintly, and their mean."""
+    for label, colour in zip(curves_by_label, itertools.cycle(_COLOURS)):
+        curves = np.array(curves_by_label[label], dtype=float)
+        ax.plot(curves.T, color=colour, alpha=0.25, linewidth=0.6)
+        ax.plot(curves.mean(axis=0), color=colour, label=label)
+    ax.set_xlabel("epoch")
+
+
+def _development_figure(predictions: Results) -> Figure:
+    """How often each snapshot expects a fall, and which theory that makes."""
+    figure, (top, bottom) = plt.subplots(2, sharex=True, figsize=(10, 6))
+    fog = np.logical_not(predictions["draws_block"])  # these snapshots are left out of the means
+    for name, colour in zip(predictions["falls"], itertools.cycle(_COLOURS)):
+        falls = np.ma.array(predictions["falls"][name], mask=fog).mean(axis=0)
+        top.plot(falls, "-" if predictions["truth"][name] else "--", color=colour, label=name)
+    gap = np.ma.array(predictions["draws_gap"], mask=fog).mean(axis=0)
+    top.fill_between(range(len(gap)), gap, color="0.88", label="draws the gap")
+    top.set(title="How often it imagines a fall, once it draws the block", ylabel="share of scenes")
+    top.legend(title="dashed: should stay", bbox_to_anchor=(1, 1))
+
+    # Each theory is a step of a staircase, on which each seed has a lane.
+    steps = sorted(THEORIES, key=lambda name: name in ("stays", *RULES))  # rivals at the bottom
+    for lane, theories in zip(np.linspace(-0.4, 0.4, len(fog) + 2)[1:], predictions["theory"]):
+        bottom.plot([steps.index(name) + lane if name else np.nan for name in theories], "k.-")
+    bottom.set_yticks(range(len(steps)), steps)
+    bottom.set_title("The theory that fits, if any: a line for each seed")
+    bottom.set(xlabel="epoch", ylabel="a baby climbs from stays →", xlim=0, ylim=(-1, len(steps)))
+    bottom.grid(axis="y")
+    return figure
+
+
+def _surprise_figure(model: RSSM, stimuli: dict[str, Clips], name: str) -> Figure:
+    """The paper's Figs. 2, 4, 5 and 6. Like them, it leaves out the first three frames."""
+    first = 3
+    figure, (top, *rows) = plt.subplots(5, height_ratios=[3.5, 1, 1, 1, 1], figsize=(11, 6))
+    for ax, kind, colour in zip(rows, KINDS, ("black", "#D55E00", "silver")):
+        video = draw(stimuli[f"{name}_{kind}"])
+        surprise = model.surprise(video)[0, first:].tolist()
+        top.plot(range(first, FRAMES), surprise, "o-", color=colour, label=kind)
+        _strip(ax, video[0, first:], kind)
+
+    held = draw(stimuli[f"{name}_violated"])[:, :RELEASE]
+    _strip(rows[-1], model.predict(held)[0, first:], "imagined")
+
+    top.axvline(RELEASE - 0.5, color="gray", linestyle=":", label="the block is let go")
+    top.set(title=name, xlabel="frame", ylabel="surprise (nats)")
+    top.set(xticks=range(FRAMES), xlim=(first - 0.5, FRAMES - 0.5))
+    top.legend()
+    return figure
+
+
+@_our_style()
+def show(videos: dict[str, Tensor], path: str | Path | None = None) -> Figure:
+    """Labelled videos as film strips, with every second frame. With a path, also as a GIF there."""
+    strips = []
+    for label, batch in videos.items():
+        _require_video(batch)
+        strips += [(label, video) for video in batch]
+    if path:
+        _save_gif(strips, path)
+
+    figure = plt.figure(figsize=(10, 0.2 + 0.8 * len(strips)))
+    for row, (label, video) in enumerate(strips, 1):
+        _strip(figure.add_subplot(len(strips), 1, row), video[::2], label)
+    return figure
+
+
+def _save_gif(strips: list[tuple[str, Tensor]], path: str | Path) -> None:
+    """The videos play side by side. A short one holds its last frame."""
+    figure = Figure(figsize=(1.7 * len(strips), 2.3))
+    writer = PillowWriter(fps=8)
+    with writer.saving(figure, path, dpi=100):
+        for frame in range(max(len(video) for _, video in strips)):
+            figure.clear()
+            for column, (label, video) in enumerate(strips, 1):
+                ax = figure.add_subplot(1, len(strips), column, title=label)
+                _strip(ax, video[: frame + 1][-1:], "")
+            writer.grab_frame()
+
+
+def _strip(ax: Axes, video: Tensor, label: str) -> None:
+    """One video's frames (T, 3, 64, 64) side by side, each in a white border."""
+    framed = F.pad(video.clamp(0, 1), (1, 1, 1, 1), value=1)
+    ax.imshow(torch.cat(list(framed), dim=2).permute(1, 2, 0).numpy(force=True))  # colours last
+    ax.set(xticks=[], yticks=[], frame_on=False)
+    ax.set_ylabel(label, rotation=0, ha="right", va="center")
+
+
+# ==== 13. Run folder ==============================================================================
+# A run folder makes the experiment safe to stop, and a command writes nowhere else. Open only those
+# that you trust: before version 2.10, torch could be made to run code from a file.
 #
-#     config.json           the settings, and the format's version
-#     seed-N/epoch-000.pt   a snapshot an epoch: `model`, `train_loss`, `val_loss`, its `settings`
-#                           and a checksum of this file, `code`; 3 MB each, or 55 MB for `paper`
+#     config.json           the settings; the `format`, the `version`, and a checksum of the `code`
+#     seed-N/epoch-000.pt   a snapshot an epoch: `model`, `train_loss` and `val_loss`
 #     seed-N/resume.pt      the optimiser's state, until the seed is finished
-#     seed-N/replaced-*/    the snapshots of an earlier training, if the seed had to start again
-#     results.json          all the numbers, with curves by [seed][epoch]
-#     figures/              the pictures
-#     stimuli.npz           `{rule}_{kind}`, each uint8 (probes, 20, 64, 64, 3), for other programs
+#     results.json          what `analyse` returns, and the `losses`
 #     surprise.csv          seed,epoch,rule,pair,expected,violated,control; a pair is a probe
-#     unfinished/           a report of part of the run, if results.json has seeds or epochs more
-#
-# Older folders open as they are, and keep their own scenes. Before format 3 a snapshot had no
-# `settings`. Format 2's `cache/` is not read, and may be deleted.
+#     figures/              the pictures, with the first seed's network in the videos
 
-FORMAT = 4
-_ADDED = {"recipe": (2, "plain"), "stills": (3, 0), "hovering": (4, 0)}  # format, and value before
-
-# Defaults that have moved: the format in which, the setting, and its values before and since.
-_MOVED: list[tuple[int, str, Any, Any]] = [
-    (2, "epochs", 20, PRESETS["quick"].epochs),
-    (2, "probes", 128, PRESETS["quick"].probes),
-    (4, "epochs", 12, PRESETS["quick"].epochs),
-    (4, "epochs", 192, PRESETS["sgd"].epochs),
-    (4, "stacks", 0.8, Config.stacks),
-    (4, "hovering", 0, Config.hovering),
-]
+FORMAT = 5
+_OLD_DEFAULTS = {"recipe": "plain", "stills": 0, "hovering": 0}  # before formats 2, 3 and 4
 _SOURCE = Path(__file__).read_text(encoding="utf-8")  # as it was when imported
-_CODE = zlib.crc32(_SOURCE.encode())
 
 
 class Run:
-    """A run folder. Given a config, it is begun, or checked and extended by any new seeds."""
+    """A run folder. It opens only under the Part I that trained it, and any settings given."""
 
-    def __init__(self, out: str | Path, config: Config | None = None) -> None:
-        self.out = Path(out).expanduser().absolute()
-        if config is not None:
-            with _locked(self.out, patience=30):
-                self._agree_on(config)
-        self._record, self.config = _read_config(self.out / "config.json")
-        self.seeds = list(self.config.seeds)  # to work on; narrow it to work on fewer
+    def __init__(self, out: str | Path, **settings: Any) -> None:
+        self.out = Path(out).expanduser()
+        self.record, self.config = _read_config(self.out)
 
-    def snapshots(self, seed: int) -> list[Path]:
-        """Where the seed's snapshots go, from epoch 0."""
-        epochs = range(self.config.epochs + 1)
-        return [self._folder(seed) / f"epoch-{epoch:03}.pt" for epoch in epochs]
+        settings.pop("seeds", None)  # any seed may join a run
+        other = [name for name in settings if settings[name] != self.record[name]]
+        flags = " ".join(f"{_flag(name)} {self.record[name]}" for name in other)
+        _require(not flags, f"{out} was made with {flags}: add those flags, or use a new --out")
+
+        path, code = self.out / "config.json", _checksum()
+        if self.record.get("version") == __version__:
+            message = f"Part I of dev_sgd.py was edited after {out} was trained: use a new --out"
+            by_hand = f'if you know that the edit is harmless, set "code" to {code} in {path}'
+            _require(self.record.get("code") == code, f"{message}, or, {by_hand}")
+        elif os.access(self.out, os.W_OK):  # another release is no edit; guard it from now on
+            _write(path, _json(self.record | {"version": __version__, "code": code}))
 
     def model(self, seed: int, epoch: int = -1) -> RSSM:
         """A snapshot as a network on the CPU; by default the last that there is."""
-        saved = self._saved(seed)
-        if not saved:
-            raise UserError(f"seed {seed} of {self.out} has no snapshots: run `train` first")
-        wanted = epoch if epoch >= 0 else saved[-1] + 1 + epoch
-        if wanted not in saved:
-            raise UserError(f"seed {seed} has no epoch {epoch}; it has {saved}")
-
+        last = _reached(self.out).get(seed, -1)
+        _require(-last - 1 <= epoch <= last, f"{self.out} has no epoch {epoch} of seed {seed}")
         model = make_model(self.config, seed, "cpu")
-        model.mixed = False
-        self._restore(model, seed, wanted)
+        model.load_state_dict(_load(self.snapshot(seed, epoch % (last + 1)))["model"])
         return model
 
-    def losses(self, seed: int) -> Array:
-        """Training and validation loss (2, epochs so far). Reading them checks every snapshot."""
-        epochs = range(max(self._reached(seed), 0) + 1)
-        snapshots = (self._snapshot(seed, epoch) for epoch in epochs)
-        return np.array([(s["train_loss"], s["val_loss"]) for s in snapshots], dtype=float).T
+    def snapshot(self, seed: int, epoch: int) -> Path:
+        return self.out / f"seed-{seed}/epoch-{epoch:03}.pt"
 
-    def surprise(self) -> dict[int, Array]:
-        """surprise.csv by seed: (epochs from 0, rules, probes, 3 kinds), with NaN for no row."""
-        table = {seed: self._no_surprise() for seed in self.config.seeds}
-        path = self.out / "surprise.csv"
-        if not path.exists():
-            return table
-
-        try:
-            lines = path.read_text(encoding="utf-8-sig").splitlines()
-            header, *rows = csv.reader(lines, skipinitialspace=True)
-            for cells in filter(any, rows):  # an empty row says nothing
-                row = dict(zip(header, map(str.strip, cells), strict=True))
-                seed = int(row["seed"])
-                if seed in table and row["rule"] in RULES:
-                    place = int(row["epoch"]), list(RULES).index(row["rule"]), int(row["pair"])
-                    if min(place) < 0 or np.isfinite(table[seed][place]).any():
-                        raise ValueError(f"the row {cells} is there twice, or is misnumbered")
-                    table[seed][place] = [float(row[kind]) for kind in KINDS]
-        except (ValueError, LookupError, csv.Error) as error:
-            raise UserError(
-                f"cannot read {path} ({error!r:.120}). It must be UTF-8 with its header, decimal "
-                "points, and commas between columns (no semicolons or tabs): or delete it, and "
-                "run `probe`"
-            ) from None
-        return table
-
-    def _scenes(self) -> Array:
-        """The training scenes. Older formats took them in turn, so there the deck is undone."""
+    def scenes(self) -> Array:
+        """The training scenes. Before format 4 they were taken in turn, so the deck is undone."""
         scenes = training_scenes(self.config)
-        if self._record["format"] < 4:
+        if self.record["format"] < 4:
             return scenes[_deck(len(scenes)).argsort().numpy()]
         return scenes
 
-    def _no_surprise(self) -> Array:
-        return np.full((self.config.epochs + 1, len(RULES), self.config.probes, len(KINDS)), np.nan)
 
-    def _folder(self, seed: int) -> Path:
-        return self.out / f"seed-{seed}"
-
-    def _saved(self, seed: int) -> list[int]:
-        """The epochs of which the seed has snapshots."""
-        if seed not in self.config.seeds:
-            raise UserError(f"{self.out} has no seed {seed}; it has {list(self.config.seeds)}")
-        return [epoch for epoch, path in enumerate(self.snapshots(seed)) if path.exists()]
-
-    def _reached(self, seed: int) -> int:
-        """The epoch up to which the seed has every snapshot; -1 if it has none."""
-        return len(list(itertools.takewhile(Path.exists, self.snapshots(seed)))) - 1
-
-    def _snapshot(self, seed: int, epoch: int) -> Results:
-        """What a snapshot holds, if it is this seed's of this run."""
-        path = self.snapshots(seed)[epoch]
-        snapshot = _load(path, {"model", "train_loss", "val_loss"})
-        if "settings" in snapshot or self._record["format"] > 2:
-            if _completed(snapshot.get("settings", {}), self._record) != self._settings(seed):
-                raise UserError(f"{path} is from another seed or other settings: move it away")
-        return snapshot
-
-    def _settings(self, seed: int) -> Results:
-        """All that decides how a seed is trained."""
-        return asdict(self.config) | {"seeds": seed, "probes": None}
-
-    def _restore(self, model: RSSM, seed: int, epoch: int) -> None:
-        weights = self._snapshot(seed, epoch)["model"]
-        try:
-            model.load_state_dict(weights)
-        except RuntimeError:
-            raise UserError("the model has been edited since training: use a new --out") from None
-
-    def _agree_on(self, config: Config) -> None:
-        """Write the settings, or hold them against the folder's and add any new seeds."""
-        path = self.out / "config.json"
-        record = {"format": FORMAT, **asdict(config)}
-        if path.exists():
-            old = Run(self.out)
-            try:
-                record = old._record | {"seeds": old._seeds_with(config)}
-            except UserError:  # other settings, which are welcome if no work would be lost
-                if old._is_trained():
-                    raise
-                old._forget_untrained()
-        elif any(self.out.glob("seed-*/epoch-*.pt")):
-            raise UserError(f"there are snapshots but no {path}: restore it, or choose a new --out")
-
-        for seed in record["seeds"]:
-            self._folder(seed).mkdir(exist_ok=True)
-        _write(path, _json(record))
-
-    def _seeds_with(self, config: Config) -> list[int]:
-        """The run's seeds with those of a config, which must otherwise be the folder's."""
-        # In an old folder, a default that has since moved means what it meant then.
-        for format, name, then, now in _MOVED:
-            was_default = self._record["format"] < format and getattr(self.config, name) == then
-            if was_default and getattr(config, name) == now:
-                config = replace(config, **{name: then})
-        self._require(asdict(config))
-
-        # A seed belongs to the run for as long as it has a folder.
-        kept = [seed for seed in self.config.seeds if self._folder(seed).exists()]
-        return sorted({*kept, *config.seeds})
-
-    def _require(self, settings: Results) -> None:
-        """Refuse settings that are not the folder's, apart from the seeds."""
-        ours = asdict(self.config)
-        names = [name for name in settings if name != "seeds" and settings[name] != ours[name]]
-        made = ", ".join(f"{_flag(name)} {ours[name]} (not {settings[name]})" for name in names)
-        if made:
-            raise UserError(f"{self.out} was made with {made}: keep that, or use a new --out")
-
-    def _is_trained(self) -> bool:
-        """Is there work to lose? Epoch 0 is none, unless it has learned from stills."""
-        snapshots = self.out.glob("seed-*/epoch-*.pt")
-        return any(self.config.stills or path.stem != "epoch-000" for path in snapshots)
-
-    def _forget_untrained(self) -> None:
-        """Remove what earlier settings left, in a folder that holds no training."""
-        for seed in self.seeds:
-            with _locked(self._folder(seed)):
-                self.snapshots(seed)[0].unlink(missing_ok=True)
-        for export in ("stimuli.npz", "surprise.csv"):
-            (self.out / export).unlink(missing_ok=True)
-
-
-def _completed(settings: Results, record: Results) -> Results:
-    """Saved settings, with those that were added after the folder's format."""
-    added = {name: value for name, (format, value) in _ADDED.items() if record["format"] < format}
-    return added | settings
-
-
-def _read_config(path: Path) -> tuple[Results, Config]:
-    if not path.exists():
-        raise UserError(f"there is no {path}: run `train` first")
+def _read_config(out: Path) -> tuple[Results, Config]:
+    path = out / "config.json"
+    _require(path.exists(), f"there is no {path}: `train` into a new or empty --out")
     try:
         record = json.loads(path.read_bytes())
-        if record["format"] > FORMAT:
-            raise UserError(
-                f"its format {record['format']} is newer than {FORMAT}; upgrade dev_sgd"
-            )
-        settings = _completed(record, record)
-        return record, Config(**{each.name: settings[each.name] for each in fields(Config)})
-    except KeyError as error:
-        raise UserError(f"cannot use {path}: it lacks {error}") from None
-    except (ValueError, TypeError) as error:
-        raise UserError(f"cannot use {path}: {error}") from None
+        _require(record["format"] <= FORMAT, "its format is newer than this dev_sgd.py")
+        if record["format"] < 4:
+            record = _OLD_DEFAULTS | record
+        return record, Config(**{name: record[name] for name in asdict(Config())})
+    except (ValueError, TypeError, KeyError) as error:
+        raise UserError(f"cannot use {path} as a run's settings: {error!r:.150}") from None
+
+
+def _reached(out: Path) -> dict[int, int]:
+    """The seeds that have snapshots, each with its latest epoch."""
+    names = " ".join(path.relative_to(out).as_posix() for path in out.glob("seed-*/*.pt"))
+    found = re.findall(r"seed-(\d+)/epoch-(\d+)\.pt", names)
+    return dict(sorted((int(seed), int(epoch)) for seed, epoch in found))
+
+
+def _checksum() -> int:
+    """Of Part I's code, without its docstrings, comments and blank lines."""
+    above_part_two = re.split(r"(?m)^# Part II\b.*###", _SOURCE)[0]
+    part_one = re.split(r"(?m)^# Part I\b.*###", above_part_two)[-1]
+
+    # The pattern's brackets put back a plain string, in which # begins no comment.
+    code = re.sub(r'(?s)""".*?"""|#[^\n]*|("[^"\n]*"|\'[^\'\n]*\')', r"\1", part_one)
+    lines = [line.rstrip() for line in code.splitlines() if line.strip()]
+
+    # A notebook can set a number such as GRAVITY without touching the file, so values count too.
+    constants = map(globals().get, re.findall(r"\b[A-Z_]{2,}\b", code))
+    return zlib.crc32(repr([*lines, *filter(np.isscalar, constants), RANGES]).encode())
+
+
+def _lock(folder: Path, patience: float = 0) -> closing:
+    """For `with`: be a folder's only writer. SQLite's lock works anywhere, and dies with us."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = sqlite3.connect(folder / ".lock", patience)
+        lock.execute("BEGIN EXCLUSIVE")
+    except sqlite3.Error as error:
+        raise UserError(f"is another process at work in {folder}? ({error})") from None
+    return closing(lock)
 
 
 def _write(path: Path, data: bytes) -> None:
-    """Write under another name, and then rename, which is one step."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    part = path.with_name(f".{path.name}.{os.getpid()}.part")
-    try:
-        with part.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        part.replace(path)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}; earlier files are safe") from None
-    finally:
-        part.unlink(missing_ok=True)
+    """A file appears whole or not at all: we write under another name, and then rename."""
+    path.parent.mkdir(exist_ok=True)
+    part = path.with_name(f".{path.name}.part")
+    with part.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file)
+    part.replace(path)
 
 
 def _json(content: Results) -> bytes:
     return json.dumps(content, indent=1).encode()
 
 
-def _save(path: Path, content: Results) -> None:
+def _save(path: Path, **content: Any) -> None:
     buffer = io.BytesIO()
     torch.save(content, buffer)
     _write(path, buffer.getvalue())
 
 
-def _load(path: Path, keys: set[str]) -> Results:
-    """What a .pt file holds, on the CPU."""
-    if not path.exists():
-        raise UserError(f"there is no {path}: run `train` first")
-    content = None
-    with path.open("rb") as file:
-        try:
-            if zipfile.ZipFile(file).testzip() is None:  # torch.load would miss a flipped bit
-                content = torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:  # damage can show as an error of any class
-            if _out_of_memory(error):
-                raise
-    if content is None:
-        raise UserError(f"{path} is damaged: delete it, and run `train` to make it again")
-    if not isinstance(content, dict) or not keys <= content.keys():
-        raise UserError(f"{path} was not written by dev_sgd: move it away")
-    return content
-
-
-def _out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error)
-
-
-@contextmanager
-def _locked(folder: Path, patience: float = 0) -> Iterator[None]:
-    """Be the only process at work in a folder. The lock dies with its process."""
-    folder.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic() + patience
-    with (folder / ".lock").open("a") as file:
-        while not _take_lock(file):
-            if time.monotonic() >= deadline:
-                raise UserError(f"another process is at work in {folder}")
-            time.sleep(0.1)
-        yield
-
-
-def _take_lock(file: Any) -> bool:
+def _load(path: Path) -> Results:
     try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    except OSError:
-        pass  # some cluster file systems have no locks, and there we go without
-    return True
+        _require(zipfile.ZipFile(path).testzip() is None, "a flipped bit")  # torch would miss it
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # damage can show as an error of any class
+        advice = "restore it, or move its folder away to train that seed again"
+        raise UserError(f"{path} is missing or damaged ({error!r:.60}): {advice}") from None
 
 
-# ==== 15. Train, probe, report ====================================================================
-# The pieces of `experiment`, with a run folder between them. `train` saves the snapshots, and goes
-# on from wherever it was stopped, on one CPU to the very same weights. `probe` and `report` measure
-# them afresh each time, and an unfinished run as far as it has come.
-#
-# More seeds extend a run. To drop one, delete its folder and leave it out of --seeds. Any other
-# changed setting is refused once anything has been trained. If a snapshot is damaged, delete it,
-# and `train` makes that seed again from the start.
-
-_MOST_THREADS = 8  # more would add memory, and mostly wait for Python's lock
-_PATIENCE = 6  # seconds between lines of progress
-_OLDER = "dev_sgd.py has changed since training."
-_Measured = dict[tuple[int, int], Results]  # by seed and epoch
+# ==== 14. Train and report ========================================================================
+# The two halves of `experiment`, with a run folder between them. `train` goes on from wherever it
+# was stopped: on a CPU to the very same weights, whereas a card's sums vary in their last digits.
+# Torch computes outside Python's global lock, so both use threads to keep every core busy.
 
 
-def train(
-    run: Run,
-    device: str | None = None,
-    float32: bool = False,
-    until: int | None = None,
-) -> None:
-    """Train whichever of the run's seeds are not finished, or only up to the epoch `until`."""
-    config = run.config
-    last = config.epochs
-    if until is not None:
-        last = min(_checked_value("--until", until, int, (0, math.inf)), last)
-    device = _checked_device(device)
-
+def train(out: Path, config: Config, device: str) -> None:
+    """Save a snapshot an epoch, for whichever of the config's seeds are not finished."""
+    make_stimuli(config.probes)  # a senseless rule is refused now, and not after training
     with ExitStack() as locks:
-        jobs, newborn = [], []
-        work = 0  # clips
-        for seed in run.seeds:
-            locks.enter_context(_locked(run._folder(seed)))
-            model = make_model(config, seed, device)
-            model.mixed &= not float32
-            optimizer = make_optimizer(model, config)
+        run = _begin(out, config, locks)
+        print(f"filming the world, to train on {device}", flush=True)
+        clips = film(run.scenes()).to(device)
 
-            epochs = range(_resume(run, seed, model, optimizer), last + 1)
-            if not epochs:
-                _say(f"seed {seed} is already trained")
-                continue
-            _say(f"seed {seed} is being trained on {device}, from epoch {epochs[0]}")
-            jobs.append(partial(_train_seed, run, seed, model, optimizer, epochs))
-            if epochs[0] <= 1:
-                newborn.append(seed)
-            for epoch in epochs:
-                work += config.val_size + config.train_size * (1 if epoch > 0 else config.stills)
+        # First weights come from torch's global numbers, so the threads must not make the models.
+        models = {seed: make_model(config, seed, device) for seed in config.seeds}
 
-        # Nothing was refused, so any new seeds join the run, if it still has our settings.
-        Run(run.out)._require(asdict(config))
-        run.config = Run(run.out, replace(config, seeds=tuple(run.seeds))).config
-        if not jobs:
-            return
-        if newborn and (run.out / "surprise.csv").exists():  # its rows were an earlier network's
-            _or_warn(_export_surprise, run, newborn, {})
+        def stop(*_: Any) -> None:
+            raise CancelledError
 
-        _say("simulating ...")
-        clips = film(run._scenes(), device)
-        held_out = film(validation_scenes(config), device)
-
-        # A thread for each seed, however few the cores: the system shares them out, so five
-        # seeds on two cores end together.
-        jobs = [partial(job, clips, held_out) for job in jobs]
-        _in_threads("training", jobs, work, config, device, threads=len(jobs))
+        # A thread a seed, however few the cores, so that five seeds on two cores end together.
+        with _threads(len(models), config, device) as pool:
+            try:
+                jobs = [pool.submit(_train_seed, run, seed, models[seed], clips) for seed in models]
+                for job in as_completed(jobs):
+                    job.result()  # or raise its error
+            finally:  # after an error or Ctrl-C, the other seeds stop at their next frame
+                for model in models.values():
+                    model.gru.register_forward_pre_hook(stop)
 
 
-def _train_seed(
-    run: Run,
-    seed: int,
-    model: RSSM,
-    optimizer: torch.optim.Optimizer,
-    epochs: range,
-    clips: Clips,
-    held_out: Clips,
-    watch: Callable,
-) -> None:
-    config = run.config
-    watch(model)
-    if epochs[0] <= 1:
-        _set_aside(run, seed, first=epochs[0])
+def _begin(out: Path, config: Config, locks: ExitStack) -> Run:
+    """Open a folder, and lock our seeds. It takes new settings or code only if it holds no work."""
+    stills = any(out.glob("[!.]*")) and _read_config(out)[1].stills  # or refuses other things
+    with _lock(out, patience=30):
+        try:
+            Run(out, **asdict(config))
+        except UserError:
+            trained = any(stills or path.stem != "epoch-000" for path in out.glob("*/epoch-*.pt"))
+            if trained or (out / "results.json").exists():
+                raise
+            for folder in filter(Path.is_dir, out.glob("seed-*")):
+                with _lock(folder):  # unless its first epoch is under way
+                    (folder / "epoch-000.pt").unlink(missing_ok=True)
+            record = {"format": FORMAT, "version": __version__, "code": _checksum()}
+            _write(out / "config.json", _json(record | asdict(config)))
 
-    for epoch in epochs:
-        loss = None
-        if epoch > 0:
-            loss = train_epoch(model, optimizer, clips, config, seed, epoch)
-        else:
-            learn_to_see(model, clips, config, seed)
+        for seed in config.seeds:
+            locks.enter_context(_lock(out / f"seed-{seed}"))
+        return Run(out)
 
+
+def _train_seed(run: Run, seed: int, model: RSSM, clips: Clips) -> None:
+    config, resume = run.config, run.out / f"seed-{seed}/resume.pt"
+    last = _reached(run.out).get(seed, -1)
+    if last == config.epochs:
+        print(f"seed {seed} is already trained\n", end="")
+        return
+
+    # Go on from the optimiser's last saved epoch. After epoch 0 it has no state yet.
+    optimizer = make_optimizer(model, config)
+    saved: Any = _load(resume) if last > 1 else {"epoch": min(last, 0), "state": {}}
+    for epoch in range(saved["epoch"] + 1):  # a damaged one is named now, and not hours later
+        model.load_state_dict(_load(run.snapshot(seed, epoch))["model"])
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
+
+    held_out = film(_everyday_scenes(config.val_size, config, _VALIDATION)).to(_device(model))
+    for epoch, loss in develop(model, optimizer, clips, config, seed, saved["epoch"] + 1):
+        weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
         val_loss = _validate(model, held_out, config)
-        if epoch > 0:
-            _checked_loss(val_loss, config, seed, epoch)  # the last step may be the one to diverge
-
-        snapshot = {
-            "model": {name: weight.cpu() for name, weight in model.state_dict().items()},
-            "train_loss": loss,
-            "val_loss": val_loss,
-            "settings": run._settings(seed),
-            "code": _CODE,
-        }
-        _save(run.snapshots(seed)[epoch], snapshot)
-        resume = run._folder(seed) / "resume.pt"
-        if epoch < config.epochs:
-            _save(resume, {"epoch": epoch, "state": optimizer.state_dict()["state"]})
-        else:
-            resume.unlink(missing_ok=True)
-
-        if epoch > 0:
-            losses = f"loss {loss:.0f}  validation {val_loss:.0f}"
-            _say(f"seed {seed}  epoch {epoch}/{config.epochs}  {losses}")
+        _save(run.snapshot(seed, epoch), model=weights, train_loss=loss, val_loss=val_loss)
+        _save(resume, epoch=epoch, state=optimizer.state_dict()["state"])
+    resume.unlink()
 
 
-def validation_scenes(config: Config) -> Array:
-    """Scenes of the same mix, which no network learns from."""
-    return _everyday_scenes(config.val_size, config, _VALIDATION)
-
-
+@torch.no_grad()
 def _validate(model: RSSM, held_out: Clips, config: Config) -> float:
-    """The mean loss of the held-out clips, with the same noise every time."""
-    device = held_out.poses.device
-    rng = torch.Generator(device).manual_seed(0)
-    parts = held_out.split(_clips_at_once(config, device))
-    with _measuring(model):
-        losses = [-elbo(model, draw(part), config, rng) for part in parts]
+    """The mean loss of clips that no network learns from, with the same noise every time."""
+    model.eval()
+    rng = torch.Generator(_device(model)).manual_seed(0)
+    losses = [-elbo(model, draw(few), config, rng) for few in held_out.split(16)]
     return torch.cat(losses).mean().item()
 
 
-def _resume(run: Run, seed: int, model: RSSM, optimizer: torch.optim.Optimizer) -> int:
-    """Put model and optimiser back as the seed left them. Returns the next epoch."""
-    for leftover in run._folder(seed).glob(".*.part"):
-        leftover.unlink()
-
-    # Reading the snapshots names a damaged or a foreign one now, and not hours later.
-    epoch = run._reached(seed)
-    codes = {run._snapshot(seed, each).get("code") for each in range(epoch + 1)}
-
-    if epoch < run.config.epochs:
-        path = run._folder(seed) / "resume.pt"
-        saved: Results = _load(path, {"epoch", "state"}) if path.exists() else {"epoch": 0}
-        if 0 < saved["epoch"] <= epoch:
-            epoch = saved["epoch"]
-            _check_optimizer(optimizer, saved["state"], path)
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
-        elif run.config.stills and epoch >= 0:  # epoch 1 was never finished, or a snapshot is gone
-            epoch = 0  # but the stills are done, and the optimiser starts afresh after them
-        else:
-            return 0
-        run._restore(model, seed, epoch)
-
-    if codes != {_CODE}:
-        _say(f"seed {seed}: {_OLDER}")
-    return epoch + 1
+def _threads(wanted: int, config: Config, device: str) -> ThreadPoolExecutor:
+    """One network keeps a card busy, and a large one a CPU. Past 8, threads mostly wait."""
+    side_by_side = device == "cpu" and config.networks == "small"
+    return ThreadPoolExecutor(min(wanted, 8) if side_by_side else 1)
 
 
-def _check_optimizer(optimizer: torch.optim.Optimizer, states: dict, path: Path) -> None:
-    """torch loads the state of other weights without a word, and may then crash."""
-    shapes = [weight.shape for group in optimizer.param_groups for weight in group["params"]]
-    for i, state in states.items():
-        saved = {value.shape for name, value in state.items() if name != "step"}
-        if i >= len(shapes) or saved - {shapes[i]}:
-            raise UserError(f"the optimiser's weights were edited after {path}: use a new --out")
+def report(run: Run, device: str) -> None:
+    """Test the finished seeds afresh; if there is none, the others, as far as all have come."""
+    reached = {seed: epoch for seed, epoch in _reached(run.out).items() if epoch >= 3}
+    _require(reached, f"no seed of {run.out} has 3 epochs yet: `train` first")
+    seeds = [seed for seed in reached if reached[seed] == run.config.epochs] or list(reached)
+    epochs = range(min(reached[seed] for seed in seeds) + 1)
+    config = replace(run.config, seeds=tuple(seeds))
+    stimuli, questions = make_stimuli(config.probes), make_questions()
+
+    def test(seed: int, epoch: int) -> Results:
+        model = run.model(seed, epoch).to(device)
+        tests = {"scores": evaluate(model.surprise, stimuli), "ask": ask(model.predict, questions)}
+        return _load(run.snapshot(seed, epoch)) | tests | {"model": None}  # with its losses
+
+    table = []
+    with _threads(torch.get_num_threads(), config, device) as pool, cpu_settings(config):
+        for seed in seeds:
+            print(f"testing seed {seed}, to epoch {epochs[-1]} of {config.epochs}", flush=True)
+            table.append(list(pool.map(test, itertools.repeat(seed), epochs)))
+
+    scenes = run.scenes()
+    sample = film(scenes[_deck(len(scenes))[:_SAMPLE].numpy()])  # all that `familiarity` reads
+    scores = _column(table, "scores")
+    results = analyse(scores, _column(table, "ask"), evaluate(familiarity(sample), stimuli), config)
+    results["losses"] = _plain({key: _column(table, key) for key in ("train_loss", "val_loss")})
+
+    with _lock(run.out, patience=30):
+        _replace_numbers(run.out / "results.json", _json(results))
+        _replace_numbers(run.out / "surprise.csv", _csv(seeds, scores))
+        _write_figures(run, seeds[0], results)
+    print(f"\n{summarise(results)}\n\nThe figures are in {run.out / 'figures'}")
 
 
-def _first_line(error: BaseException) -> str:
-    """A first line that ends in a colon only announces the cause, so it runs on."""
-    return str(error).strip().replace(":\n", ": ").partition("\n")[0]
-
-
-def _set_aside(run: Run, seed: int, first: int) -> None:
-    """Before a seed starts again, move its earlier training away, so that two are never mixed."""
-    folder = run._folder(seed)
-    (folder / "resume.pt").unlink(missing_ok=True)
-    earlier = [path for path in run.snapshots(seed)[first:] if path.exists()]
-    if earlier and earlier[-1].stem != "epoch-000":
-        attic = Path(mkdtemp(prefix="replaced-", dir=folder))
-        for path in earlier:
-            path.rename(attic / path.name)
-        _say(f"the earlier snapshots are now in {attic}")
-
-
-def probe(run: Run, device: str | None = None) -> None:
-    """Give every snapshot the paper's test, and export surprise.csv and stimuli.npz."""
-    stimuli = make_stimuli(run.config.probes)
-    _export_surprise(run, run.seeds, _measure(run, stimuli, {}, _checked_device(device)))
-    _export_stimuli(run, stimuli)
-
-
-def report(run: Run, copy_to: str | Path | None = None, device: str | None = None) -> Results:
-    """Probe, and write results.json and the figures, in the run folder and perhaps `copy_to`."""
-    device = _checked_device(device)
-    stimuli = make_stimuli(run.config.probes)
-    measured = _measure(run, stimuli, make_questions(), device)
-    results = _results(run, measured, stimuli, device)
-
-    _say("drawing the figures ...")
-    pictures = _picture_files(results, run, stimuli)
-    out = _publish(results, pictures, run.out, "figures")
-    if copy_to:
-        _publish(results, pictures, Path(copy_to).expanduser(), "")
-    _or_warn(_export_surprise, run, run.seeds, measured)
-    _or_warn(_export_stimuli, run, stimuli)
-
-    print(f"\nThe figures are in {out / 'figures'}, and all the numbers in results.json.\n")
-    print(summarise(results))
-    if not results["finished"]:
-        print(f"\nUnfinished: this is up to epoch {results['epochs'][-1]} of {run.config.epochs}.")
-    if results["left_out"]:
-        print(f"\nLeft out, with fewer than {_MIN_EPOCHS} epochs: seeds {results['left_out']}.")
-    if results["older_than_code"]:
-        print(f"\n{_OLDER}")
-    return results
-
-
-def _measure(run: Run, stimuli: Stimuli, questions: dict[str, Clips], device: str) -> _Measured:
-    """Test every snapshot. With no questions, give only the paper's test."""
-    run.config = Run(run.out).config  # seeds may have joined since the run was opened
-    snapshots = []
-    for seed in run.seeds:
-        saved = run._saved(seed)
-        gap = run._reached(seed) + 1
-        if len(saved) > gap:
-            missing = run.snapshots(seed)[gap]
-            raise UserError(f"{missing} is missing: restore it, or `train` that seed again")
-        snapshots += [(seed, epoch) for epoch in saved]
-    if not snapshots:
-        raise UserError(f"{run.out} has no snapshots: run `train` first")
-
-    def measure(seed: int, epoch: int, watch: Callable) -> Results:
-        measured = run._snapshot(seed, epoch) | {"model": None}  # the losses, without the weights
-        model = watch(run.model(seed, epoch).to(device))
-        measured["scores"] = evaluate(model.surprise, stimuli)
-        if questions:
-            measured["answers"] = ask(model.predict, questions)
-        return measured
-
-    jobs = [partial(measure, seed, epoch) for seed, epoch in snapshots]
-    videos = sum(map(len, stimuli.values())) + sum(len(q.poses) for q in questions.values())
-    done = _in_threads("probing", jobs, videos * len(jobs), run.config, device)
-    return dict(zip(snapshots, done))
-
-
-def _results(run: Run, measured: _Measured, stimuli: Stimuli, device: str) -> Results:
-    """All that goes into results.json: the seeds with enough epochs, as far as all have come."""
-    reached = {seed: epoch for seed, epoch in measured if epoch >= _MIN_EPOCHS}  # the last wins
-    if not reached:
-        raise UserError(f"no seed of {run.out} has {_MIN_EPOCHS} epochs yet: run `train` first")
-    last = min(reached.values())
-
-    def table(key: str) -> list[list[Any]]:
-        return [[measured[seed, epoch].get(key) for epoch in range(last + 1)] for seed in reached]
-
-    scenes = run._scenes()
-    scenes = scenes[_deck(len(scenes))[:_SAMPLE].numpy()]
-    sample = film(scenes)
-
-    _say("checking ...")
-    with cpu_settings(run.config):
-        familiar = evaluate(familiarity(sample), stimuli)
-    analysis = analyse(table("scores"), table("answers"), familiar, run.config)
-
-    versions = {module.__name__: module.__version__ for module in (torch, np, scipy, matplotlib)}
-    results = {
-        "format": FORMAT,
-        "versions": {"dev_sgd": __version__, **versions},
-        "seeds": list(reached),
-        "left_out": [seed for seed in run.seeds if seed not in reached],
-        "finished": last == run.config.epochs,
-        "older_than_code": set(itertools.chain(*table("code"))) != {_CODE},
-        **analysis,
-        "train_loss": table("train_loss"),
-        "val_loss": table("val_loss"),
-    }
-    return _plain(results)
-
-
-def _export_surprise(run: Run, seeds: list[int], measured: _Measured) -> None:
-    """Write these seeds' rows of surprise.csv. Any other seeds keep theirs."""
-    tables = run.surprise() if set(seeds) != set(run.config.seeds) else {}
-    for seed in seeds:
-        tables[seed] = run._no_surprise()
-    for (seed, epoch), snapshot in measured.items():
-        tables[seed][epoch] = [rule["surprise"] for rule in snapshot["scores"].values()]
-
+def _csv(seeds: list[int], scores: Table) -> bytes:
     text = io.StringIO()
     rows = csv.writer(text, lineterminator="\n")
     rows.writerow(["seed", "epoch", "rule", "pair", *KINDS])
-    for seed, table in tables.items():
-        for epoch, rule, pair in np.argwhere(np.isfinite(table[..., 0])).tolist():
-            nats = [f"{total:.6f}" for total in table[epoch, rule, pair]]
-            rows.writerow([seed, epoch, list(RULES)[rule], pair, *nats])
-    _write(run.out / "surprise.csv", text.getvalue().encode())
-
-
-def _export_stimuli(run: Run, stimuli: Any) -> None:
-    buffer = io.BytesIO()
-    np.savez_compressed(buffer, **stimuli)
-    _write(run.out / "stimuli.npz", buffer.getvalue())
-
-
-def _publish(results: Results, pictures: dict[str, bytes], out: Path, subfolder: str) -> Path:
-    """Write a report, and return the folder that it went to."""
-    earlier: Results = {"seeds": [], "epochs": [], "rules": {}}
-    with suppress(UserError):  # there may be none, or it is past reading
-        earlier |= _checked_results(out / "results.json")
-
-    # A report of part of the run never replaces one that has a seed or an epoch that it lacks.
-    lacks = any(set(earlier[key]) - set(results[key]) for key in ("seeds", "epochs"))
-    if lacks and not _is_whole(results):
-        out = out / "unfinished"
-    else:  # any report there is now out of date; only our own files go
-        stale = out / "unfinished"
-        for path in (stale / "results.json", *(stale / subfolder / name for name in pictures)):
-            path.unlink(missing_ok=True)
-        with suppress(OSError):
-            (stale / subfolder).rmdir()
-            stale.rmdir()
-
-    _write(out / "results.json", _json(results))
-    for name, data in pictures.items():
-        _or_warn(_write, out / subfolder / name, data)
-    for name in set(earlier["rules"]) - set(results["rules"]):  # we drew these too
-        (out / subfolder / f"surprise_{name}.png").unlink(missing_ok=True)
-    return out
-
-
-def _is_whole(results: Results) -> bool:
-    """Does a report have every seed of its run, to the last epoch?"""
-    return results["finished"] and results["seeds"] == results["config"]["seeds"]
-
-
-def _or_warn(write: Callable, *arguments: Any) -> None:
-    """A file that another program holds open should not cost the whole report."""
-    try:
-        write(*arguments)
-    except UserError as error:
-        print("warning:", error, file=sys.stderr)
-
-
-def _in_threads(
-    label: str, jobs: list, work: int, config: Config, device: str, threads: int = 0
-) -> list[Any]:
-    """Do the jobs side by side, and return their results in order.
-
-    Torch computes outside Python's global lock, so threads use every core. Unlike processes, they
-    share the clips and cannot outlive the program. A job is given `watch`, to call on its model.
-    From then on we can stop it, and we count the clips that the model sees, of `work` in all.
-    """
-    stop = threading.Event()
-    frames_seen = 0
-
-    def at_each_frame(gru: nn.Module, inputs: tuple) -> None:
-        nonlocal frames_seen
-        frames_seen += len(inputs[0])
-        if stop.is_set():
-            raise futures.CancelledError
-
-    def watch(model: RSSM) -> RSSM:
-        model.gru.register_forward_pre_hook(at_each_frame)
-        return model
-
-    def do(job: Callable) -> Any:
-        with cpu_settings(config):  # each thread has its own
-            return job(watch)
-
-    threads = threads or torch.get_num_threads()  # by default, one for each core
-    if device != "cpu" or config.networks != "small":  # one network then keeps the device busy
-        threads = 1
-
-    _say(f"{label} ...")
-    began = time.monotonic()
-    pool = futures.ThreadPoolExecutor(min(threads, _MOST_THREADS))
-    with cpu_settings(config), _seeded(0), pool:  # the jobs may move torch's random numbers
-        try:
-            started = [pool.submit(do, job) for job in jobs]
-            while True:
-                ended, waiting = futures.wait(started, _PATIENCE, futures.FIRST_EXCEPTION)
-                results = [job.result() for job in started if job in ended]  # or raise its error
-                if not waiting:
-                    return results
-
-                share = frames_seen / (work * FRAMES)
-                if share > 0:
-                    left = (time.monotonic() - began) * (1 / share - 1)
-                    _say(f"{label} ... {share:.0%}, {timedelta(seconds=round(left))} left")
-        finally:  # on an error, or Ctrl-C
-            stop.set()
-            pool.shutdown(cancel_futures=True)
-
-
-def _say(line: str) -> None:
-    """Print in one piece, so that two threads' lines do not run together."""
-    print(line + "\n", end="", flush=True)
-
-
-# ==== 16. Figures =================================================================================
-# Plain functions of results. Nothing here uses pyplot, so no display is needed. Wherever a figure
-# shows a network, it is the first seed's, and a rule's videos are those of its first probe.
-
-# Okabe and Ito's colours, which the colour-blind can tell apart.
-_COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "black", "#F0E442"]
-
-
-def plot(
-    results: Results | str | Path, run: Run | None = None, models: Sequence[Any] | None = None
-) -> dict[str, Figure]:
-    """The figures of `analyse`'s, `experiment`'s or `report`'s results, or their path, by name.
-
-    A run adds those with video. So do models, one for each epoch from 0, of any class that has
-    `surprise(videos)` and perhaps `predict(held)`.
-
-    Given {label: results, or the path of a results.json}, it returns one figure, "comparison".
-    """
-    if isinstance(results, dict) and results and not isinstance(results.get("epochs"), list):
-        runs = {label: _checked_results(each) for label, each in results.items()}
-        return {"comparison": _comparison_figure(runs)}
-
-    results = _checked_results(results)
-    figures = {"delta_kl": _delta_kl_figure(results), "accuracy": _accuracy_figure(results)}
-    if "val_loss" in results:
-        figures["loss"] = _loss_figure(results)
-    if "predictions" in results:
-        figures["development"] = _development_figure(results)
-        figures["tipping_points"] = _tipping_figure(results)
-
-    if models is not None:
-        if len(models) != len(results["epochs"]):
-            raise UserError(
-                f"need {len(results['epochs'])} models, one an epoch; got {len(models)}"
-            )
-        figures |= _video_figures(results, lambda epoch: models[epoch], make_stimuli(1))
-    elif run:
-        model_at = partial(run.model, results.get("seeds", run.seeds)[0])
-        figures |= _video_figures(results, model_at, make_stimuli(run.config.probes))
-    return figures
-
-
-def show(videos: dict[str, Video], path: str | Path | None = None) -> Figure:
-    """Labelled videos as film strips, with every second frame. In a notebook, they play.
-
-    With a path, it also writes them there as a GIF.
-    """
-    if path and Path(path).suffix.lower() not in (".gif", ""):
-        raise UserError(f"`show` writes a GIF, so its path must end in .gif, unlike {path}")
-
-    strips = [(label, video) for label, batch in videos.items() for video in _as_uint8(batch)]
-    figure = _Picture(10, 0.2 + 0.8 * len(strips))
-    figure.videos = strips
-    for row, (label, video) in enumerate(strips):
-        every_second = video[1::2] if len(video) > 1 else video
-        _strip(figure.add_subplot(len(strips), 1, row + 1), every_second, label)
-    if path:
-        _write(Path(path).expanduser(), _gif(strips))
-    return figure
-
-
-class _Picture(Figure):
-    """A figure that Jupyter can show by itself, and that plays there if it has videos."""
-
-    videos: Sequence[tuple[str, Array]] = ()
-
-    def __init__(self, width: float, height: float) -> None:
-        super().__init__(figsize=(width, height), layout="constrained")
-
-    def _repr_png_(self) -> bytes:
-        buffer = io.BytesIO()
-        self.savefig(buffer, format="png", dpi=110)
-        return buffer.getvalue()
-
-    def _repr_html_(self) -> str | None:
-        if not self.videos:
-            return None
-        return f'<img src="data:image/gif;base64,{base64.b64encode(_gif(self.videos)).decode()}">'
-
-
-def _picture_files(results: Results, run: Run, stimuli: Stimuli) -> dict[str, bytes]:
-    """A report's pictures, by file name."""
-    model_at = partial(run.model, results["seeds"][0])
-    figures: Any = plot(results) | _video_figures(results, model_at, stimuli)
-    files = {
-        "imagination.gif": _gif(figures.pop("imagination").videos),
-        "animation.gif": _gif(figures["rules"].videos, columns=len(RULES)),
-    }
-    return files | {f"{name}.png": figure._repr_png_() for name, figure in figures.items()}
-
-
-def _video_figures(results: Results, model_at: Callable, stimuli: Stimuli) -> dict[str, Figure]:
-    last = results["epochs"][-1]
-    model = model_at(last)
-    figures = {"rules": _rules_figure(model, stimuli)}
-    for name, colour in _colours(RULES).items():
-        figures[f"surprise_{name}"] = _surprise_figure(model, stimuli, name, colour)
-
-    # One lopsided block, as it really goes, and as it is imagined at ages even on a log scale.
-    if hasattr(model, "predict"):
-        truth = _as_uint8(draw(film(sample_scenes(1, ranges=LOPSIDED))))
-        videos: dict[str, Video] = {"what really\nhappens": truth}
-        for power in (0.3, 0.5, 0.7, 1):
-            epoch = round(last**power)
-            videos[f"imagined at\nepoch {epoch}"] = _checked_prediction(
-                model_at(epoch).predict, truth
-            )
-        figures["imagination"] = show(videos)
-    return figures
-
-
-def _development_figure(results: Results) -> Figure:
-    """How often each snapshot expects a fall, and which theory that makes."""
-    figure: Any = _Picture(8, 8)
-    curves, key = figure.subfigures(2, height_ratios=[3, 1])
-    top, bottom = curves.subplots(2, sharex=True)
-
-    _falls_panel(top, results, results["epochs"], _problem_key(key, [results]))
-    top.set_title("How often it imagines a fall, once it draws the block")
-    top.set_ylabel("share of scenes, mean of seeds")
-
-    # Each theory is a step of a staircase, on which each seed has a lane. Rivals stand below it.
-    theories = results["predictions"]["theory"]
-    rivals = [name for name in results["predictions"]["verdict"]["snapshots"] if name not in STAGES]
-    steps = rivals + STAGES
-    for lane, seed in zip(np.linspace(-0.4, 0.4, len(theories) + 2)[1:], theories):
-        heights = [steps.index(theory) + lane if theory else np.nan for theory in seed]
-        bottom.plot(results["epochs"], heights, "k.-", markersize=4, linewidth=1, clip_on=False)
-    bottom.set_yticks(range(len(steps)), [f"rival: {name}" for name in rivals] + STAGES)
-    bottom.set_title("The theory that fits, if any: a line for each seed")
-    bottom.set(ylabel="a baby climbs from stays →", ylim=(-0.5, len(steps) - 0.5))
-    bottom.grid(axis="y", alpha=0.4)
-    _time_axis(bottom, results["epochs"])
-    return figure
-
-
-def _comparison_figure(runs: dict[str, Results]) -> Figure:
-    """A column for each run: delta KL above, and the shares of falls below."""
-    figure: Any = _Picture(max(2.6 * len(runs), 8), 7.5)
-    curves, key = figure.subfigures(2, height_ratios=[3, 1])
-    tops, bottoms = curves.subplots(2, len(runs), squeeze=False, sharex="col")
-
-    # A rule or a problem has one colour, in whichever runs have it.
-    rule_colours = _colours(name for results in runs.values() for name in results["rules"])
-    problem_colours = _problem_key(key, [each for each in runs.values() if "predictions" in each])
-
-    for top, bottom, (label, results) in zip(tops, bottoms, runs.items()):
-        config = results.get("config", {})
-        times, unit = np.array(results["epochs"]), "epoch"
-        if config:
-            times = times * config["train_size"] / 1000
-            unit = "clips seen (thousands;\nearly ones stretched)"
-
-        top.set_title(label)
-        _seed_curves(top, times, _by_rule(results, "delta_kl"), rule_colours)
-        lowest, highest = top.dataLim.intervaly
-        if config.get("stills") and 0 < highest < -lowest:  # the first falls are a great shock
-            top.set_ylim(-highest, highest)
-
-        _time_axis(bottom, times, unit)
-        if "predictions" in results:
-            _falls_panel(bottom, results, times, problem_colours)
-        else:
-            bottom.text(0.5, 0.5, "no predictions", ha="center", transform=bottom.transAxes)
-
-    lines = {line.get_label(): line for top in tops for line in top.lines}
-    tops[0].legend(handles=[lines[name] for name in rule_colours], fontsize="small", frameon=False)
-    tops[0].set_ylabel("extra surprise if the block\nstays (delta KL, nats)")
-    bottoms[0].set_ylabel("share of scenes in which\nit imagines a fall")
-    return figure
-
-
-def _falls_panel(ax: Axes, results: Results, times: Any, colours: dict[str, str]) -> None:
-    """The mean over the seeds that draw the block. Gray is the share of gaps that they draw."""
-    predictions = results["predictions"]
-
-    def mean(curves: Any) -> Array:
-        return np.ma.array(curves, mask=np.logical_not(predictions["draws_block"])).mean(axis=0)
-
-    for name, curves in predictions["falls"].items():
-        style = "-" if _should_fall(name, results) else "--"
-        ax.plot(times, mean(curves), style, color=colours[name], label=name)
-    if "draws_gap" in predictions:
-        ax.fill_between(times, mean(predictions["draws_gap"]), color="0.88")
-    ax.set_ylim(-0.03, 1.03)
-
-
-def _problem_key(figure: Any, runs: list[Results]) -> dict[str, str]:
-    """The key: each problem, and the age from which babies expect its fall. Returns colours."""
-    falls = {name: _should_fall(name, run) for run in runs for name in run["predictions"]["falls"]}
-    colours = _colours(falls)
-    if not falls:
-        return colours
-
-    scenes = [sample_scenes(1, ranges=PROBLEMS.get(name, {}) | {"side": 1}) for name in falls]
-    starts = _as_uint8(draw(film(np.concatenate(scenes))))[:, 0]
-    for i, name in enumerate(falls):
-        ax = figure.add_subplot(1, len(falls), i + 1, xticks=[], yticks=[])
-        ax.imshow(starts[i], visible=name in PROBLEMS)
-        ax.set_title(name, color=colours[name], weight="bold")
-        ages = [RULES[rule].months for rule in RULES if name in THEORIES.get(rule, [])]
-        babies = f" (babies:\n{min(ages):g} months)" if ages else ""
-        ax.set_xlabel("falls" + babies if falls[name] else "stays (dashed)")
-    if "hovering" in falls:
-        figure.suptitle("Gray: the share of hovering blocks whose gap it draws", size="medium")
-    return colours
-
-
-def _should_fall(problem: str, results: Results) -> bool:
-    truth = results["predictions"].get("truth")  # which results of format 2 lack
-    return truth[problem] > 0.5 if truth else problem in THEORIES["shape"]
-
-
-def _tipping_figure(results: Results) -> Figure:
-    figure = _Picture(7.5, 4.2)
-    ax = figure.subplots()
-    predictions = results["predictions"]
-    _seed_curves(ax, results["epochs"], predictions["tipping_points"])
-    for point, colour in zip(predictions["true_tipping_points"].values(), _COLOURS):
-        ax.axhline(point, color=colour, linestyle="--")
-    ax.set_title("Support that a block is thought to need (dashed: the truth; faint: seeds)")
-    ax.set(ylabel=f"share of the base ({_LEAST_SUPPORT}: it never falls)", ylim=(0.05, 1))
-    ax.legend(loc="upper right", ncols=3)
-    _time_axis(ax, results["epochs"])
-    return figure
-
-
-def _delta_kl_figure(results: Results) -> Figure:
-    """The paper's Fig. 3: a line through the mean over seeds, and around it the seeds."""
-    figure = _Picture(7.5, 4.6)
-    ax = figure.subplots()
-    epochs = results["epochs"][1:]
-    for name, colour in _colours(results["rules"]).items():
-        curves = np.array(results["rules"][name]["delta_kl"])[:, 1:]
-        fit = _fit(curves.mean(axis=0))
-        ax.plot(epochs, curves.T, color=colour, alpha=0.4, linewidth=0.7)
-        label = f"{name} (slope {fit['slope']:.3g})"
-        ax.plot(epochs, fit["band"].mean(axis=0), color=colour, linewidth=2, label=label)
-        ax.fill_between(epochs, *fit["band"], color=colour, alpha=0.25, linewidth=0)
-    ax.set(xlabel="epoch", ylabel="extra surprise if the block stays (delta KL, nats)")
-    ax.set_title("OLS fits with their 95% bands (thin: each seed)")
-    ax.legend()
-    return figure
-
-
-def _accuracy_figure(results: Results) -> Figure:
-    figure = _Picture(9, 4.2)
-    left, right = figure.subplots(1, 2, sharey=True)
-    mark = results.get("thresholds", {}).get("pass", PASS)  # results of format 1 have none
-    for ax, key, rival in ((left, "accuracy", "expected"), (right, "control_accuracy", "control")):
-        _seed_curves(ax, results["epochs"], _by_rule(results, key))
-        ax.axhline(mark, color="black", linestyle="--", label="pass mark")
-        ax.axhline(0.5, color="gray", linestyle=":", label="chance")
-        ax.set(title=f"Violated surprises more than {rival}", ylim=(-0.02, 1.02))
-        _time_axis(ax, results["epochs"])
-    left.set_ylabel("share of probes (faint: each seed)")
-    right.legend(loc="center left", bbox_to_anchor=(1, 0.5))
-    return figure
-
-
-def _loss_figure(results: Results) -> Figure:
-    figure = _Picture(7, 4)
-    ax = figure.subplots()
-    losses = {"training": results["train_loss"], "validation": results["val_loss"]}
-    _seed_curves(ax, results["epochs"], losses)
-    ax.set(xlabel="epoch", ylabel="loss per clip (nats; faint: each seed)", yscale="log")
-    ax.legend()
-    return figure
-
-
-def _rules_figure(model: Any, stimuli: Stimuli) -> Figure:
-    """The paper's Fig. 1A, as each rule's three videos and the surprise at each."""
-    videos: dict[str, Video] = {}
-    for kind, name in itertools.product(KINDS, RULES):
-        video = stimuli[f"{name}_{kind}"][:1]
-        surprise = _checked_surprise(model.surprise, video)[0, RELEASE:].sum()
-        videos[f"{name}, {kind}\nsurprise: {surprise:.3g}"] = video
-    return show(videos)
-
-
-def _surprise_figure(model: Any, stimuli: Stimuli, name: str, colour: str) -> Figure:
-    """The paper's Figs. 2, 4, 5 and 6. Like them, it leaves out the first three frames."""
-    first = 3
-    videos = np.stack([stimuli[f"{name}_{kind}"][0] for kind in KINDS])
-    strips = {"expected": videos[0], "violated": videos[1]}
-    if hasattr(model, "predict"):
-        strips["imagined"] = _as_uint8(_checked_prediction(model.predict, videos))[1]
-
-    figure = _Picture(10, 4.8)
-    top, *rows = figure.subplots(1 + len(strips), height_ratios=[3] + [1] * len(strips))
-    surprises = _checked_surprise(model.surprise, videos)
-    for surprise, kind, ink in zip(surprises, KINDS, ("black", colour, "silver")):
-        top.plot(range(first, FRAMES), surprise[first:], "o-", color=ink, label=kind)
-    top.axvline(RELEASE - 0.5, color="gray", linestyle=":", label="the block is let go")
-    top.set(title=name, xlabel="frame", ylabel="surprise (nats)")
-    top.set(xticks=range(FRAMES), xlim=(first - 0.5, FRAMES - 0.5))
-    top.legend(ncols=2)
-
-    for ax, (label, video) in zip(rows, strips.items()):
-        _strip(ax, video[first:], label)
-    return figure
-
-
-def _gif(videos: Sequence[tuple[str, Array]], columns: int = 6) -> bytes:
-    """Labelled videos, playing side by side."""
-    columns = min(columns, len(videos))
-    rows = math.ceil(len(videos) / columns)
-    figure = _Picture(1.7 * columns, 2.3 * rows)
-    for i, (label, video) in enumerate(videos):
-        _strip(figure.add_subplot(rows, columns, i + 1, title=label), video[:1], "")
-    figure.draw_without_rendering()  # lay it out once, not for every frame
-    figure.set_layout_engine(None)
-
-    def play(frame: int) -> Any:
-        for ax, (_, video) in zip(figure.axes, videos):
-            ax.images[0].set_data(video[min(frame, len(video) - 1)])
-
-    length = max(len(video) for _, video in videos)
-    with TemporaryDirectory() as folder:  # an animation can be saved only to a file
-        path = Path(folder, "animation.gif")
-        FuncAnimation(figure, play, frames=length).save(path, writer="pillow", fps=8, dpi=100)
-        return path.read_bytes()
-
-
-def _colours(names: Any) -> dict[str, str]:
-    """A colour for each name, however often it comes."""
-    return dict(zip(dict.fromkeys(names), itertools.cycle(_COLOURS)))
-
-
-def _by_rule(results: Results, key: str) -> Results:
-    return {name: rule[key] for name, rule in results["rules"].items()}
-
-
-def _seed_curves(ax: Axes, times: Any, curves_by_label: Results, colours: Any = None) -> None:
-    """For each label, its curves [seed][epoch] faintly, and their mean."""
-    colours = colours or _colours(curves_by_label)
-    for label in curves_by_label:
-        colour = colours[label]
-        curves = np.ma.masked_invalid(np.array(curves_by_label[label], dtype=float))
-        ax.plot(times, curves.T, color=colour, alpha=0.25, linewidth=0.7)
-        ax.plot(times, curves.mean(axis=0), color=colour, linewidth=2, label=label)
-
-
-def _time_axis(ax: Axes, times: Any, unit: str = "epoch (early ones stretched)") -> None:
-    """Most happens early, so the early times get more room."""
-    last = times[-1]
-    ax.set_xscale("asinh", linear_width=max(last / 10, 4))
-    ticks = [2, 5, 10, 20, 40, 80, 200, 500, 1000, 2000, 5000, 20000]
-    ticks = [0] + [tick for tick in ticks if tick >= last / 20]
-    ax.set_xticks(ticks, list(map(str, ticks)))
-    ax.minorticks_off()
-    ax.set(xlim=(0, last), xlabel=unit)
-
-
-def _strip(ax: Axes, frames: Array, label: str) -> None:
-    """Frames (T, 64, 64, 3) side by side, each in a white border."""
-    border = [(0, 0), (1, 1), (1, 1), (0, 0)]  # a pixel before and after the rows and the columns
-    ax.imshow(np.hstack(list(np.pad(frames, border, constant_values=255))))
-    ax.set(xticks=[], yticks=[], frame_on=False)
-    ax.set_ylabel(label, rotation=0, ha="right", va="center")
-
-
-# ==== 17. Command line ============================================================================
-
-_COMMANDS = ["stimuli", "train", "probe", "report", "all"]
+    for seed, life in zip(seeds, scores):
+        for epoch, name in itertools.product(range(len(life)), RULES):
+            for pair, surprise in enumerate(life[epoch][name]["surprise"]):
+                rows.writerow([seed, epoch, name, pair, *surprise.round(6)])
+    return text.getvalue().encode()
+
+
+def _replace_numbers(path: Path, data: bytes) -> None:
+    """Other numbers stay, as in results-1a2b3c4d.json: their snapshots or code may be gone."""
+    earlier = path.read_bytes() if path.exists() else data
+    if earlier != data:
+        _write(path.with_stem(f"{path.stem}-{zlib.crc32(earlier):08x}"), earlier)
+    _write(path, data)
+
+
+@_our_style()
+def _write_figures(run: Run, seed: int, results: Results) -> None:
+    models = {epoch: run.model(seed, epoch) for epoch in _four_ages(results)}
+    with TemporaryDirectory() as scratch:  # a GIF can be saved only to a file
+        for name, figure in plot(results, models, Path(scratch, "imagination.gif")).items():
+            figure.savefig(Path(scratch, f"{name}.png"))
+            plt.close(figure)
+        for path in Path(scratch).iterdir():
+            _write(run.out / "figures" / path.name, path.read_bytes())
+
+
+# ==== 15. Command line ============================================================================
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a letter that a path has
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _dispatch(_parse(argv))
+        _dispatch(**_parse(argv))
     except KeyboardInterrupt:
         print("\nStopped. Run the same command to continue.", file=sys.stderr)
         return 130
-    except Exception as error:
-        print("error:", _explain(error), file=sys.stderr)
+    except (UserError, OSError) as error:
+        print("error:", error, file=sys.stderr)
         return 2
     return 0
 
 
-def _explain(error: Exception) -> str:
-    """An error in one line. From Python, `train` and `report` give the whole traceback."""
-    cause = _first_line(error)
-    if isinstance(error, UserError | OSError):
-        return cause
-    if isinstance(error, torch.OutOfMemoryError):
-        return "the card is out of memory: try a smaller --batch-size, in a new --out"
-    if _out_of_memory(error):
-        return "out of memory: `train` fewer --seeds at once, or try fewer --probes in a new --out"
-    ours = [call for call in traceback.extract_tb(error.__traceback__) if call.filename == __file__]
-    return f"{type(error).__name__} in {ours[-1].name}, line {ours[-1].lineno}: {cause}"
-
-
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def _parse(argv: Sequence[str] | None) -> Results:
+    """The arguments that were given, by name."""
     parser = argparse.ArgumentParser(
         usage=argparse.SUPPRESS,  # so that an error takes one line
-        description="Does gradient descent learn physics in the order that babies do?",
-        epilog="Limits are (lowest, highest), and defaults [so]. Section 14 lists a run's files.",
+        description="Limits are (lowest, highest), and defaults [so]. Section 13 lists the files.",
     )
     add = parser.add_argument
-    add("command", nargs="?", default="all", help="stimuli, train, probe, report, or these [all]")
-    presets = parser.add_mutually_exclusive_group()
-    presets.add_argument("--preset", choices=list(PRESETS), help="settings to start from [default]")
-    presets.add_argument("--quick", action="store_true", help="--preset quick")
-    add("--out", type=Path, help="the run folder [runs/<preset>]")
-    add("--until", type=int, help="stop training after this epoch; a later command can go on")
+    add("command", nargs="?", default="all", help="train, report, or both [all]")
+    add("--preset", choices=list(PRESETS), default="default", help="settings to start from")
+    add("--quick", dest="preset", action="store_const", const="quick", help="--preset quick")
+    add("--out", help="the run folder [runs/<preset>]")
     add("--device", help="cpu, cuda, cuda:1 ... [cuda if there is one]")
-    add("--float32", action="store_true", help="never compute in bfloat16")
+
     comments = dict(re.findall(r"^    (\w+): .* = .*  # (.*)", _SOURCE, re.MULTILINE))
-    for setting in fields(Config):  # the help is each one's comment there
-        comment = comments.get(setting.name, "").replace("%", "%%")
-        text = f"{comment}: {_ALLOWED.get(setting.name, 'any')} [{setting.default}]"
-        if setting.name == "seeds":
+    for name, default in asdict(Config()).items():  # a setting's help is its comment in Config
+        text = f"{comments.get(name)}: {_ALLOWED.get(name)} [{default}]".replace("%", "%%")
+        if name == "seeds":
             add("--seeds", type=int, nargs="+", help=text)
         else:
-            add(_flag(setting.name), type=type(setting.default), help=text)
-
-    args = parser.parse_args(argv)
-    args.preset = "quick" if args.quick else args.preset or "default"
-    if args.command not in _COMMANDS:  # `choices` would hide a mistyped flag
-        parser.error(f"there is no command {args.command!r}; choose from {', '.join(_COMMANDS)}")
-    if args.until is not None and args.until < 0:  # before a folder is made
-        parser.error(f"--until must be an epoch, 0 or more, not {args.until}")
-    return args
+            add(_flag(name), type=type(default), help=text)
+    given = vars(parser.parse_args(argv))
+    return {name: value for name, value in given.items() if value is not None}
 
 
-def _dispatch(args: argparse.Namespace) -> None:
-    # torchrun starts several processes, which share out the seeds and the GPUs.
+def _dispatch(command: str, preset: str, out: str = "", device: str = "", **settings: Any) -> None:
+    _require(command in ("train", "report", "all"), f"{command!r} is not train, report or all")
+    folder = Path(out or f"runs/{preset}").expanduser()
+    config = replace(PRESETS[preset], **settings)
+
+    # torchrun starts several processes, which share out the seeds and the cards.
     ranks = int(os.environ.get("WORLD_SIZE", 1))
-    rank = int(os.environ.get("RANK", 0)) if ranks > 1 else 0
-    if ranks > 1 and args.command != "train":
-        raise UserError(f"only `train` runs under torchrun; run `{args.command}` without it")
-    if ranks > 1 and args.device in (None, "cuda") and torch.cuda.is_available():
-        args.device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
-    _checked_device(args.device)  # before anything is written
-
-    run = _open_run(args)
     if ranks > 1:
-        run.seeds = run.seeds[rank::ranks]
-        if not run.seeds:
-            _say(f"RANK={rank} has nothing to do: WORLD_SIZE={ranks} needs as many --seeds")
-            return
-        _say(f"RANK={rank} of WORLD_SIZE={ranks} takes the seeds {run.seeds}")
+        message = "torchrun is for `train`, with a seed for each process"
+        _require(command == "train" and len(config.seeds) >= ranks, message)
+        config = replace(config, seeds=config.seeds[int(os.environ["RANK"]) :: ranks])
+    if device in ("", "cuda") and torch.cuda.is_available():
+        device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
 
-    if args.command == "stimuli":
-        _export_stimuli(run, make_stimuli(run.config.probes))
-    if args.command == "all":  # a senseless rule or theory is refused before training, not after
-        make_stimuli(1)
-        _check_tables(PROBLEMS)
-    if args.command in ("train", "all"):
-        if args.pool and args.pool < run.config.train_size:
-            _say(f"--pool {args.pool} is less than an epoch, and is raised to one")
-        train(run, args.device, args.float32, args.until)
-    if args.command == "probe":
-        probe(run, args.device)
-    if args.command == "all" and max(map(run._reached, run.seeds)) < _MIN_EPOCHS:
-        probe(run, args.device)
-        _say(f"A report needs {_MIN_EPOCHS} epochs. Run the command without --until to go on.")
-    elif args.command in ("report", "all"):
-        results = report(run, device=args.device)
-        if args.out is None and _is_whole(results):
-            _update_project_figures(run, results)
+    device = device or "cpu"
+    try:
+        torch.ones(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"--device {device} does not work here: {error!r:.150}") from None
 
-
-def _open_run(args: argparse.Namespace) -> Run:
-    """`probe` and `report` take their settings from the folder, and the others from a preset."""
-    out = (args.out or Path("runs", args.preset)).expanduser()
-    flags = {setting.name: getattr(args, setting.name) for setting in fields(Config)}
-    flags = {name: value for name, value in flags.items() if value is not None}
-
-    trained = (out / "config.json").exists() and Run(out)._is_trained()
-    if args.command in ("train", "all", "stimuli") and not trained:
-        run = Run(out, replace(PRESETS[args.preset], **flags))
-    else:
-        run = Run(out)
-    if args.command in ("train", "all"):  # `train` records any new seeds, unless it is refused
-        run.seeds = run._seeds_with(replace(PRESETS[args.preset], **flags))
-    run._require(flags)
-
-    if args.seeds and args.command != "all":  # `all` adds its seeds to the folder's earlier ones
-        run.seeds = list(Config(seeds=args.seeds).seeds)
-    return run
-
-
-def _update_project_figures(run: Run, results: Results) -> None:
-    """A run that the README reports is copied to figures/, rounded to four digits."""
-    names = {
-        PRESETS["default"]: "results.json",
-        PRESETS["adam"]: "results_adam.json",
-        replace(PRESETS["adam"], stacks=1): "results_stacks.json",
-        PRESETS["sgd"]: "results_sgd.json",
-    }
-    if run.config in names:
-        rounded = json.loads(_json(results), parse_float=lambda text: float(f"{float(text):.4g}"))
-        _write(Path("figures", names[run.config]), _json(rounded))
-
-    if run.config == PRESETS["default"]:
-        for path in (run.out / "figures").glob("[!.]*.*"):
-            if path.name != "loss.png":  # which neither the README nor the paper has
-                _write(Path("figures", path.name), path.read_bytes())
+    if command != "report":
+        train(folder, config, device)
+    if command != "train":
+        report(Run(folder, **settings), device)  # it takes its other settings from the folder
 
 
 if __name__ == "__main__":
