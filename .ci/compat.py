@@ -1,77 +1,82 @@
-"""Check that run folders of each release work with today's dev_sgd.py."""
+"""Check that the released README's cells, and each release's run folders, work with today's file.
+
+The releases come from git's history. Set OMP_NUM_THREADS=1, so that all versions round alike.
+"""
 
 import contextlib
 import importlib
 import io
-import itertools
 import json
+import os
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
-from released import RELEASES, ROOT, check_out
 
-SIZES = "--train-size 4 --batch-size 2 --val-size 2 --probes 2 --device cpu --float32".split()
-TINY = ["--quick", "--epochs", "3", *SIZES]
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+import dev_sgd as new  # noqa: E402
 
-# Results that a release got wrong, or read off in a worse way. Only their keys must stay.
-CORRECTED = {"format", "versions", "stay_or_fall", "copy_stay_or_fall", "min_drop"}
-CORRECTED |= {"older_than_code", "falls", "tipping_points", "draws_block", "wrong_at_end"}
+RELEASES = {1: "a1ec7f5", 2: "f90484c", 3: "73d0b21", 4: "9258ed6"}  # by their folders' format
+TINY = "--quick --train-size 4 --batch-size 2 --val-size 2 --probes 2 --device cpu".split()
+
+
+def released(commit: str, name: str) -> str:
+    return subprocess.check_output(["git", "show", f"{commit}:{name}"], cwd=ROOT, encoding="utf-8")
 
 
 def run(module: Any, *arguments: Any, status: int = 0) -> str:
-    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
-        assert module.main([str(argument) for argument in arguments]) == status, arguments
+    """What a command prints. A release is told to use float32, as today's file does on a CPU."""
+    words = [*map(str, arguments), *([] if module is new else ["--float32"])]
+    printed = io.StringIO()
+    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+        assert module.main(words) == status, (words, printed.getvalue())
     return printed.getvalue()
 
 
-REMOVED = {"open_loop", "exposure", "could_show", "verdict_by_tolerance"}
-REMOVED |= {"seeds_in_childrens_order_by_pass_mark"}
+def contents(folder: Path) -> dict[Path, bytes]:
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
 
 
-def assert_holds(old: Any, new: Any, where: str) -> None:
-    """Everything in `old` is also in `new`, to rounding."""
-    if isinstance(old, dict):
-        assert old.keys() - REMOVED <= new.keys(), (where, old.keys() - new.keys())
-        for key in old.keys() - CORRECTED - REMOVED:
-            assert_holds(old[key], new[key], f"{where}.{key}")
-    elif isinstance(old, list):
-        assert len(old) == len(new), where
-        for i, (was, now) in enumerate(zip(old, new)):
-            assert_holds(was, now, f"{where}[{i}]")
-    elif isinstance(old, float):
-        assert np.isclose(old, new, rtol=5e-3, atol=1e-4), (where, old, new)
-    else:
-        assert old == new, (where, old, new)
+def surprises(folder: Path) -> np.ndarray:
+    return np.loadtxt(
+        folder / "surprise.csv", delimiter=",", skiprows=1, usecols=(0, 1, 3, 4, 5, 6)
+    )
 
 
-def a_finished_folder(old: Any, new: Any, folder: Path) -> None:
-    run(old, *TINY, "--out", folder)
-    results = json.loads((folder / "results.json").read_text())
-    table = old.Run(folder).surprise()[0]
-    assert np.allclose(new.Run(folder).surprise()[0], table, rtol=0, atol=1e-6)
+def a_finished_folder(old: Any, folder: Path) -> None:
+    run(old, *TINY, "--epochs", 3, "--out", folder)
+    before, table = contents(folder), surprises(folder)
+    record = json.loads(before.pop(folder / "config.json"))
 
-    # Today's figures and summary of that release's results.
-    figures = new.plot(results, new.Run(folder)) | new.plot({"old": results})
-    assert "slope" in new.summarise(results)
-    if hasattr(old, "plot"):
-        assert old.plot(results, old.Run(folder)).keys() <= figures.keys()
+    for epoch in range(4):
+        saved = torch.load(folder / f"seed-0/epoch-00{epoch}.pt", weights_only=True)["model"]
+        opened = new.Run(folder).model(0, epoch).state_dict()
+        assert all(torch.equal(saved[name], opened[name]) for name in saved)
 
-    assert "already trained" in run(new, *TINY, "--out", folder)
-    assert_holds(results, json.loads((folder / "results.json").read_text()), "results")
-    assert np.allclose(new.Run(folder).surprise()[0], table, rtol=1e-4)
-    assert np.array_equal(new.Run(folder).losses(0), old.Run(folder).losses(0), equal_nan=True)
+    # The releases rounded their videos to 8 bits, which moves a young network's surprise a little.
+    run(new, "report", "--device", "cpu", "--out", folder)
+    assert np.allclose(surprises(folder), table, rtol=0.01, atol=0.03)
+
+    after = contents(folder)
+    assert before.keys() <= after.keys()
+    assert all(
+        data in after.values() for path, data in before.items() if "figures" not in path.parts
+    )
+    assert record.items() <= json.loads(after[folder / "config.json"]).items()
 
 
-def a_killed_folder(old: Any, new: Any, folder: Path, *flags: str) -> None:
-    """With Muon's state in it, and the number of epochs that the release's quick preset had."""
-    command = ["train", "--quick", *SIZES, *flags, "--out"]
+def a_killed_folder(old: Any, folder: Path, *flags: Any) -> None:
+    """It goes on, with the flags that the refusal lists, to the weights that the release gets."""
+    command = ["train", *TINY, *flags, "--out"]
     last = old.PRESETS["quick"].epochs
     write = old._write
 
@@ -81,31 +86,56 @@ def a_killed_folder(old: Any, new: Any, folder: Path, *flags: str) -> None:
         write(path, data)
 
     with mock.patch.object(old, "_write", stop_near_the_end):
-        with contextlib.redirect_stderr(io.StringIO()):
-            run(old, *command, folder / "new", status=130)
+        run(old, *command, folder / "new", status=130)
     shutil.copytree(folder / "new", folder / "old")
     run(old, *command, folder / "old")
-    printed = run(new, *command, folder / "new")
-    trained = [int(epoch) for epoch in re.findall(rf"epoch (\d+)/{last}", printed)]
-    assert trained == [last - 2, last - 1, last], printed
+
+    named = []
+    if old.FORMAT < 4:
+        refusal = run(new, *command, folder / "new", status=2)
+        named = re.findall("was made with (.*): add", refusal)[0].split()
+    printed = run(new, *command, folder / "new", *named)
+    assert re.findall(r"  epoch (\d+)/", printed) == [str(last - i) for i in (2, 1, 0)], printed
 
     was, now = (new.Run(folder / name).model(0, last).state_dict() for name in ("old", "new"))
-    assert all(torch.allclose(was[name], now[name], atol=1e-5) for name in was)
+    tolerance = 1e-5 if old.FORMAT < 4 else 0  # the earlier ones summed in another order
+    assert all((was[name] - now[name]).abs().max() <= tolerance for name in was)
 
 
-def a_killed_folder_of_adams(old: Any, new: Any, folder: Path) -> None:
-    a_killed_folder(old, new, folder, "--optimizer", "adam")
+def the_released_readme() -> None:
+    """Its cells as they were printed, with a tiny network's life in place of a quick one."""
+    sizes = {"train_size": 4, "batch_size": 2, "val_size": 2, "probes": 2, "epochs": 3}
+    run(new, "train", *TINY, "--epochs", 6)
+    cells = re.findall(r"```python\n(.*?)```", released(RELEASES[4], "README.md"), re.DOTALL)
+    assert len(cells) == 7
 
+    notebook: dict[str, Any] = {}
+    with mock.patch.dict(new.PRESETS, quick=replace(new.PRESETS["quick"], **sizes)):
+        with contextlib.redirect_stdout(io.StringIO()):
+            for cell in cells:
+                exec(cell, notebook)
+    assert (notebook["fooled"]["accuracy"], notebook["fooled"]["control_accuracy"]) == (1, 0.5)
+    assert all(map(os.path.getsize, ["film.gif", "imagination.png", "mistake.gif", "no_ls.png"]))
 
-CHECKS = [a_finished_folder, a_killed_folder, a_killed_folder_of_adams]
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        sys.path += [scratch, str(ROOT)]
-        paths = [check_out(Path(scratch), format) for format in RELEASES]
-        new = importlib.import_module("dev_sgd")
-        for path, check in itertools.product(paths, CHECKS):
-            check(
-                importlib.import_module(path.stem), new, Path(scratch, path.stem + check.__name__)
-            )
-            print(f"compatible with {path.stem}: {check.__name__.replace('_', ' ')}", flush=True)
+        os.chdir(scratch)
+        sys.path.append(scratch)
+        for format, commit in RELEASES.items():
+            source = released(commit, "dev_sgd.py")
+            Path(f"release_{format}.py").write_text(source, encoding="utf-8")
+            importlib.invalidate_caches()
+            old = importlib.import_module(f"release_{format}")
+
+            a_finished_folder(old, Path(f"finished-{format}"))
+            a_killed_folder(old, Path(f"muon-{format}"))
+            a_killed_folder(old, Path(f"adam-{format}"), "--optimizer", "adam")
+            if format >= 3:
+                sgd = "--optimizer sgd --lr 1e-4 --stills 1".split()
+                a_killed_folder(old, Path(f"sgd-{format}"), *sgd)
+            print(f"folders of format {format} open, and go on", flush=True)
+
+        the_released_readme()
+        print("the released README's cells run")
+        os.chdir(ROOT)

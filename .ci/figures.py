@@ -1,19 +1,22 @@
 """Make figures/ again. Run by hand from the project's root:
 
-    python .ci/figures.py [runs] [planted] [comparison]
+    python .ci/figures.py [default] [adam] [stacks] [sgd] [planted] [comparison]
 
-With no argument it does all three, which takes about three hours on two cores. What is already
-finished in runs/ is kept, so delete that folder after an edit to dev_sgd.py.
+With no argument it does all six, which takes most of a day on two cores. A stopped run goes on from
+runs/. The planted worlds are kept there as they finish, so delete runs/planted after an edit.
 """
 
 import json
 import multiprocessing
-import os
 import re
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
 
 sys.path.insert(0, ".")
 import dev_sgd as d  # noqa: E402
@@ -21,69 +24,123 @@ import dev_sgd as d  # noqa: E402
 RUNS = {  # name: file in figures/, title, command line
     "default": ("results.json", "Muon", "all"),
     "adam": ("results_adam.json", "Adam", "all --preset adam"),
-    "stacks": (
-        "results_stacks.json",
-        "Adam, stacks only",
-        "all --preset adam --stacks 1 --seeds 0",
-    ),
     "sgd": ("results_sgd.json", "SGD, after stills", "all --preset sgd"),
+    "stacks": ("results_stacks.json", "Adam, stacks only", "all --preset adam --stacks 1"),
 }
-
-# Worlds that obey a baby's theory, with our mix of scenes. With stacks only, nothing would ever
-# move in the worlds of contact and type, and no network would meet a hovering block.
-PLANTED = {  # name: config, worlds, seeds
-    "short": (replace(d.PRESETS["quick"], epochs=24), ["contact", "type", "overlap"], [0]),
-}
+PLANTED = [(world, seed) for world in ("contact", "type", "overlap") for seed in range(3)]
 
 
-def runs() -> None:
-    for name, (_, _, command) in RUNS.items():
-        out = Path("runs", name)
-        if d.main([*command.split(), "--out", str(out)]):
-            sys.exit(f"{command} failed")
-        d._update_project_figures(d.Run(out), json.loads((out / "results.json").read_bytes()))
+def publish(name: str, content: Any) -> None:
+    """Write numbers into figures/, to four digits."""
+    rounded = json.loads(json.dumps(content), parse_float=lambda text: float(f"{float(text):.4g}"))
+    Path("figures", name).write_text(json.dumps(rounded, separators=(",", ":")) + "\n")
 
 
-def train_in_a_planted_world(name: str, world: str, seed: int) -> dict[str, Any]:
-    """The README's exercise, as it is printed there."""
-    path = Path("runs", "planted", f"{name}-{world}-{seed}.json")
+def run(name: str) -> None:
+    file, _, command = RUNS[name]
+    out = Path("runs", name)
+    if d.main([*command.split(), "--out", str(out)]):
+        sys.exit(f"{command} failed")
+    publish(file, json.loads((out / "results.json").read_bytes()))
+    if name == "default":
+        for picture in out.glob("figures/[!.]*"):
+            shutil.copy(picture, "figures")
+
+
+def train_in_a_planted_world(world: str, seed: int) -> d.Results:
+    """The README's exercise as it is printed there, under the default preset."""
+    path = Path("runs", "planted", f"{world}-{seed}.json")
     if not path.exists():
         readme = Path("README.md").read_text(encoding="utf-8")
         notebook = dict(vars(d))
         exec(re.findall(r"^def plant.*?return clips$", readme, re.S | re.M)[0], notebook)
 
-        config = replace(PLANTED[name][0], seeds=(seed,), probes=1)  # probes change no training
+        config = replace(d.PRESETS["default"], seeds=(seed,), probes=1)  # probes change no training
         clips = notebook["plant"](world, d.training_scenes(config))
-        d._write(path, d._json(d.experiment(config, clips=clips)["predictions"]))
+        d._write(path, d._json(d.experiment(config, clips=clips)))
 
-    predictions = json.loads(path.read_bytes())
-    (theory,) = predictions["theory"]
-    print(f"{name}, seed {seed}: {theory.count(world)} snapshots hold {world}", flush=True)
-    falls = {key: [round(x, 2) for x in curve] for key, (curve,) in predictions["falls"].items()}
-    return {"run": name, "world": world, "seed": seed, "theory": theory, "falls": falls}
+    results = json.loads(path.read_bytes())
+    (theory,) = results["predictions"]["theory"]
+    falls = {problem: curve for problem, (curve,) in results["predictions"]["falls"].items()}
+    version = results["version"]
+    return {"version": version, "world": world, "seed": seed, "theory": theory, "falls": falls}
 
 
 def planted() -> None:
-    jobs = [
-        (name, world, seed)
-        for name, (_, worlds, seeds) in PLANTED.items()
-        for world in worlds
-        for seed in seeds
-    ]
-    with multiprocessing.get_context("spawn").Pool(os.cpu_count()) as pool:
-        rows = pool.starmap(train_in_a_planted_world, jobs, chunksize=1)
-    lines = ",\n".join(map(json.dumps, rows))
-    Path("figures", "results_planted.json").write_text(f"[\n{lines}\n]\n")
+    Path("runs", "planted").mkdir(parents=True, exist_ok=True)
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        rows = pool.starmap(train_in_a_planted_world, PLANTED, chunksize=1)
+    publish("results_planted.json", rows)
 
 
+@d._our_style()
 def comparison() -> None:
-    labelled = {title: Path("figures", file) for file, title, _ in RUNS.values()}
-    d.plot(labelled)["comparison"].savefig("figures/comparison.png", dpi=120)
+    """The seven problems, and under them a column for each run: delta KL, and imagined falls."""
+    figure: Any = plt.figure(figsize=(10.5, 7.5))
+    key, curves = figure.subfigures(2, height_ratios=[1, 3])
+    tops, bottoms = curves.subplots(2, len(RUNS), sharex="col")
+
+    for top, bottom, (file, title, _) in zip(tops, bottoms, RUNS.values()):
+        results = json.loads(Path("figures", file).read_bytes())
+        thousands = np.array(results["epochs"]) * results["config"]["train_size"] / 1000
+        top.set_title(title)
+        surprise_panel(top, thousands, results)
+        falls_panel(bottom, thousands, results["predictions"])
+
+        ticks = [0, 5, 10, 20, 40, 80]
+        bottom.set_xscale("asinh", linear_width=thousands[-1] / 10)  # most happens early
+        bottom.set_xticks(ticks, map(str, ticks))
+        bottom.minorticks_off()
+        bottom.set(xlim=(0, thousands[-1]), xlabel="clips seen (thousands;\nearly ones stretched)")
+
+    problem_key(key, results["predictions"]["truth"])
+    tops[0].legend(fontsize="small", frameon=False)
+    tops[0].set_ylabel("extra surprise if the block\nstays (delta KL, nats)")
+    bottoms[0].set_ylabel("share of scenes in which\nit imagines a fall")
+    curves.supxlabel(
+        "Faint: single seeds. Gray: hovering blocks whose gap is drawn.", size="medium"
+    )
+    figure.savefig("figures/comparison.png", dpi=120)
+
+
+def surprise_panel(ax: Any, times: d.Array, results: d.Results) -> None:
+    for (name, rule), colour in zip(results["rules"].items(), d._COLOURS):
+        curves = np.array(rule["delta_kl"])
+        ax.plot(times, curves.T, color=colour, alpha=0.25, linewidth=0.7)
+        ax.plot(times, curves.mean(axis=0), color=colour, linewidth=2, label=name)
+
+    if results["config"]["stills"]:  # the first falls are so great a shock that they hide the rest
+        highest = ax.dataLim.ymax
+        ax.set_ylim(-highest, highest)
+
+
+def falls_panel(ax: Any, times: d.Array, predictions: d.Results) -> None:
+    def mean(curves: Any) -> d.Array:
+        """Over the seeds that draw the block."""
+        return np.ma.array(curves, mask=np.logical_not(predictions["draws_block"])).mean(axis=0)
+
+    for (name, curves), colour in zip(predictions["falls"].items(), d._COLOURS):
+        ax.plot(times, mean(curves), "-" if predictions["truth"][name] else "--", color=colour)
+    ax.fill_between(times, mean(predictions["draws_gap"]), color="0.88")
+    ax.set_ylim(-0.03, 1.03)
+
+
+def problem_key(figure: Any, truth: dict[str, float]) -> None:
+    """A scene of each problem, and the age from which babies expect its fall."""
+    for ax, name, colour in zip(figure.subplots(1, len(truth)), truth, d._COLOURS):
+        scene = d.sample_scenes(1, ranges=d.PROBLEMS[name] | {"side": 1})
+        d._strip(ax, d.draw(d.film(scene))[0, :1], "")
+        ax.set_title(name, color=colour, weight="bold")
+        ages = [rule.months for stage, rule in d.RULES.items() if name in d.THEORIES[stage]]
+        ax.set_xlabel(f"falls (babies:\n{min(ages):g} months)" if truth[name] else "stays (dashed)")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (runs, planted, comparison)}
-    if not set(sys.argv[1:]) <= set(parts):
+    others = {"planted": planted, "comparison": comparison}
+    if not set(sys.argv[1:]) <= {*RUNS, *others}:
         sys.exit(__doc__)
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    for name in sys.argv[1:] or [*RUNS, *others]:
+        if name in RUNS:
+            run(name)
+        else:
+            others[name]()
