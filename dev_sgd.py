@@ -1765,7 +1765,7 @@ A slope is the growth of extra surprise if the block stays, in nats an epoch.
 Accuracy is how often staying surprises more than falling, and control how often
 it surprises more than a lawful stay. An onset is when both came to pass.
 
-rule        months    slope      +/-    paper  accuracy  control  onsets"""
+rule     months   slope     +/-  paper accuracy control  onsets"""
 
 
 def summarise(results: Results) -> str:
@@ -1779,8 +1779,8 @@ def summarise(results: Results) -> str:
         accuracy = np.mean(rule["accuracy"], axis=0)[-1]
         control = np.mean(rule["control_accuracy"], axis=0)[-1]
         lines.append(
-            f"{name:10} {rule['months']:7g} {np.mean(rule['slope']):8.3g} {error:8.2g} "
-            f"{PAPER_SLOPES.get(name, '-'):>8} {accuracy:9.2f} {control:8.2f}  {rule['onset']}"
+            f"{name:8} {rule['months']:6g} {np.mean(rule['slope']):7.3g} {error:7.2g} "
+            f"{PAPER_SLOPES.get(name, '-'):>6} {accuracy:8.2f} {control:7.2f}  {rule['onset']}"
         )
 
     lines.append(f"\n{learned.sum()} of {len(learned)} networks end with every rule at {PASS}.")

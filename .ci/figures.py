@@ -76,8 +76,8 @@ def planted() -> None:
 @d._our_style()
 def comparison() -> None:
     """The seven problems, and under them a column for each run: delta KL, and imagined falls."""
-    figure: Any = plt.figure(figsize=(10.5, 7.5))
-    key, curves = figure.subfigures(2, height_ratios=[1, 3])
+    figure: Any = plt.figure(figsize=(10.5, 8))
+    key, curves = figure.subfigures(2, height_ratios=[1, 2.7])
     tops, bottoms = curves.subplots(2, len(RUNS), sharex="col")
 
     for top, bottom, (file, title, _) in zip(tops, bottoms, RUNS.values()):
