@@ -56,7 +56,7 @@ import time
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -98,7 +98,7 @@ class Config:
     seeds: tuple[int, ...] = (0, 1, 2, 3, 4)  # one network for each; `replicate` trains just one
     epochs: int = 80  # snapshots to take; a regression needs three
     train_size: int = 1024  # clips in one epoch
-    pool: int = 32768  # distinct clips; raised to an epoch's, if fewer
+    pool: int = 32768  # distinct clips; at least train_size are made
     val_size: int = 256  # held-out clips
     stacks: float = 0.7  # share of clips that start with the block on top
     probes: int = 128  # test scenes per rule
@@ -115,7 +115,7 @@ class Config:
     batch_size: int = 16  # clips in one gradient step
     recipe: str = "plain"  # "centred" subtracts the wall from frames, and makes Adam forget sooner
     stills: int = 0  # epochs of still pictures, before anything moves
-    hovering: float = 1 / 3  # share of the clips that are not stacks which hover
+    hovering: float = 1 / 3  # of the clips that are not stacks, the share that hover
 
     def __post_init__(self) -> None:
         for name, allowed in _ALLOWED.items():
@@ -375,7 +375,10 @@ class _Body:
 
 
 def simulate(scenes: Array, ballast: bool = False) -> Array:
-    """Let go of the upper block. Returns poses (n, T, 3): centre of mass x and y, and angle."""
+    """Let go of the upper block. Returns poses (n, T, 3): centre of mass x and y, and angle.
+
+    `ballast` is for a make-believe world: it hides a weight in the block, so shape does not matter.
+    """
     body = _upper_block(scenes, ballast)
     obstacles = _fixed_boxes(scenes)
     dt = FRAME_TIME / SUBSTEPS
@@ -567,7 +570,7 @@ def _upper_block(scenes: Array, ballast: bool) -> _Body:
     column_end = _sign(scenes["side"]) * _sign(scenes["facing"])  # 1 is right, -1 is left
     centres = column_end * (base - widths) / 2 + 0.5j * heights
     centre_of_mass = (masses * centres).sum(axis=0)
-    if ballast:  # for a make-believe world, a hidden weight puts it over the middle of the base
+    if ballast:  # the hidden weight puts it over the middle of the base
         centre_of_mass.real = 0
     centres = centres - centre_of_mass
 
@@ -768,7 +771,7 @@ def make_stimuli(probes: int = 128) -> dict[str, Clips]:
     for name, expected, control in zip(RULES, filmed[0::2], filmed[1::2]):
         wobble = (control.poses - control.poses[:, :1]).abs().max()  # in pixels or radians
         _require(wobble < 0.1, f"rule {name!r}: the block does not stay in every control scene")
-        _require(_falls(expected).all(), f"rule {name!r}: the block does not fall in every test")
+        _require(_falls(expected).all(), f"rule {name!r}: a test block has not fallen by the end")
 
         # The violation is the one video that is not simulated: the first pose, over and over.
         stimuli[f"{name}_expected"] = expected
@@ -1105,7 +1108,7 @@ def develop(
     if start == 0 and config.stills:
         _learn_to_see(model, clips, config, seed)
 
-    with cpu_settings(config):  # only for speed
+    with cpu_settings(config):  # for speed, and the same digits on any number of cores
         if start == 0:
             yield 0, math.nan  # it has seen nothing move, and so has no loss yet
 
@@ -1147,7 +1150,7 @@ def train_epoch(
     places = already_shown + torch.randperm(config.train_size, generator=rng, device=device)
     batches = deck[places % len(deck)].split(config.batch_size)
 
-    total = torch.zeros((), device=device)  # it stays there, so that no step waits for a card
+    total = torch.zeros((), device=device)  # kept there: no step waits for a graphics card
     for step, batch in enumerate(batches):
         loss = -elbo(model, draw(clips.pick(batch)), config, rng).mean()
         total += loss.detach() * len(batch)
@@ -1200,7 +1203,7 @@ def _learn_to_see(model: RSSM, clips: Clips, config: Config, seed: int) -> None:
     """Train on stills: one random moment of each clip, for all 20 frames.
 
     A newborn network learns to draw the block and to drop it at the same time, so a stage could
-    hide in its fog. After stills it sees, expects all to stay, and has only physics to learn.
+    hide in its blur. After stills it sees, expects all to stay, and has only physics to learn.
     """
     n = len(clips)
     moments = torch.randint(FRAMES, (n,), generator=torch.Generator().manual_seed(int(seed)))
@@ -1523,8 +1526,8 @@ PROBLEMS: dict[str, Ranges] = {
     # that rests on a narrow platform surprised them at 7.5 months, and no longer at 8.5 (Wang,
     # Zhang and Baillargeon, 2016, Cognition 157).
     "balanced": _TALL_L | {"supported": 0.4, "facing": -1},
-    # A shortcut solves all six above: a block falls if its middle is not over the lower block. It
-    # knows nothing of support, and so leaves this one hanging, which no baby with a rule does.
+    # A shortcut solves all six above: a block falls if the middle of its area is not over the lower
+    # block. It knows nothing of support, and leaves this one hanging, as no baby with a rule does.
     "hovering": HOVERING,
 }
 THEORIES = {  # the problems in which each expects a fall; you may add rivals
@@ -1648,7 +1651,7 @@ def _read_out(ends: Tensor, clips: Clips) -> _Seen:
 
 def _theory(falls: dict[str, float]) -> str | None:
     """The theory that these shares of falls fit, if there is one."""
-    # A problem that you add counts here once some theory lists it. The others then say "stays".
+    # A problem that you add counts once some theory lists it. The others expect no fall in it.
     listed = {"resting"}.union(*THEORIES.values())
     _require(listed <= falls.keys(), f"THEORIES needs {listed - falls.keys()}, not in PROBLEMS")
 
@@ -1988,8 +1991,8 @@ def _strip(ax: Axes, video: Tensor, label: str) -> None:
 
 
 # ==== 13. Run folder ==============================================================================
-# A run folder makes the experiment safe to stop, and a command writes nowhere else. Open only those
-# that you trust: before version 2.10, torch could be made to run code from a file.
+# A run folder makes the experiment safe to stop, and a command leaves nothing elsewhere. Open only
+# those that you trust: before version 2.10, torch could be made to run code from a file.
 #
 #     config.json           the settings; the `format`, the `version`, and a checksum of the `code`
 #     seed-N/epoch-000.pt   a snapshot an epoch: `model`, `train_loss` and `val_loss`
@@ -2004,7 +2007,7 @@ _SOURCE = Path(__file__).read_text(encoding="utf-8")  # as it was when imported
 
 
 class Run:
-    """A run folder. It opens only under the Part I that trained it, and any settings given."""
+    """A run folder. It refuses to open under an edited Part I, or with settings not its own."""
 
     def __init__(self, out: str | Path, **settings: Any) -> None:
         self.out = Path(out).expanduser()
@@ -2035,9 +2038,9 @@ class Run:
         return self.out / f"seed-{seed}/epoch-{epoch:03}.pt"
 
     def scenes(self) -> Array:
-        """The training scenes. Before format 4 they were taken in turn, so the deck is undone."""
+        """The training scenes."""
         scenes = training_scenes(self.config)
-        if self.record["format"] < 4:
+        if self.record["format"] < 4:  # those runs took them in turn, so undo `_deck`'s shuffle
             return scenes[_deck(len(scenes)).argsort().numpy()]
         return scenes
 
@@ -2073,7 +2076,8 @@ def _checksum() -> int:
 
     # A notebook can set a number such as GRAVITY without touching the file, so values count too.
     constants = map(globals().get, re.findall(r"\b[A-Z_]{2,}\b", code))
-    return zlib.crc32(repr([*lines, *filter(np.isscalar, constants), RANGES]).encode())
+    world = [RANGES, NEAR_EDGE, FLOATING, TOUCHING, HOVERING]
+    return zlib.crc32(repr([*lines, *filter(np.isscalar, constants), *world]).encode())
 
 
 def _lock(folder: Path, patience: float = 0) -> closing:
@@ -2118,8 +2122,8 @@ def _load(path: Path) -> Results:
 
 
 # ==== 14. Train and report ========================================================================
-# The two halves of `experiment`, with a run folder between them. `train` goes on from wherever it
-# was stopped: on a CPU to the very same weights, whereas a card's sums vary in their last digits.
+# The two halves of `experiment`, with a run folder between them. A stopped `train` goes on from its
+# last snapshot: on a CPU to the very same weights, whereas a card's sums vary in their last digits.
 # Torch computes outside Python's global lock, so both use threads to keep every core busy.
 
 
@@ -2140,21 +2144,27 @@ def train(out: Path, config: Config, device: str) -> None:
         # A thread a seed, however few the cores, so that five seeds on two cores end together.
         with _threads(len(models), config, device) as pool:
             try:
-                jobs = [pool.submit(_train_seed, run, seed, models[seed], clips) for seed in models]
-                for job in as_completed(jobs):
-                    job.result()  # or raise its error
-            finally:  # after an error or Ctrl-C, the other seeds stop at their next frame
+                jobs = {pool.submit(_train_seed, run, seed, models[seed], clips) for seed in models}
+                while jobs:
+                    done, jobs = wait(jobs, timeout=0.1)  # a wait with no end can miss Ctrl-C
+                    for job in done:
+                        job.result()  # or raise its error
+            finally:
+                # A thread cannot be killed. So after an error or Ctrl-C, we make each network raise
+                # an error of its own at its next frame.
                 for model in models.values():
                     model.gru.register_forward_pre_hook(stop)
 
 
 def _begin(out: Path, config: Config, locks: ExitStack) -> Run:
     """Open a folder, and lock our seeds. It takes new settings or code only if it holds no work."""
-    stills = any(out.glob("[!.]*")) and _read_config(out)[1].stills  # or refuses other things
+    # A folder that holds anything must be a run: `_read_config` refuses it otherwise.
+    stills = any(out.glob("[!.]*")) and _read_config(out)[1].stills
     with _lock(out, patience=30):
         try:
             Run(out, **asdict(config))
         except UserError:
+            # Epoch 0 counts as work only if stills have trained it.
             trained = any(stills or path.stem != "epoch-000" for path in out.glob("*/epoch-*.pt"))
             if trained or (out / "results.json").exists():
                 raise
@@ -2176,7 +2186,8 @@ def _train_seed(run: Run, seed: int, model: RSSM, clips: Clips) -> None:
         print(f"seed {seed} is already trained\n", end="")
         return
 
-    # Go on from the optimiser's last saved epoch. After epoch 0 it has no state yet.
+    # Go on from the epoch in resume.pt. Up to epoch 1 that file may be missing, so there we go on
+    # from epoch 0, whose optimiser is new, or from -1 if there is no snapshot.
     optimizer = make_optimizer(model, config)
     saved: Any = _load(resume) if last > 1 else {"epoch": min(last, 0), "state": {}}
     for epoch in range(saved["epoch"] + 1):  # a damaged one is named now, and not hours later
@@ -2219,7 +2230,7 @@ def report(run: Run, device: str) -> None:
     def test(seed: int, epoch: int) -> Results:
         model = run.model(seed, epoch).to(device)
         tests = {"scores": evaluate(model.surprise, stimuli), "ask": ask(model.predict, questions)}
-        return _load(run.snapshot(seed, epoch)) | tests | {"model": None}  # with its losses
+        return _load(run.snapshot(seed, epoch)) | tests | {"model": None}  # losses, but no weights
 
     table = []
     with _threads(torch.get_num_threads(), config, device) as pool, cpu_settings(config):
@@ -2232,12 +2243,13 @@ def report(run: Run, device: str) -> None:
     scores = _column(table, "scores")
     results = analyse(scores, _column(table, "ask"), evaluate(familiarity(sample), stimuli), config)
     results["losses"] = _plain({key: _column(table, key) for key in ("train_loss", "val_loss")})
+    print(f"\n{summarise(results)}\n", flush=True)
 
     with _lock(run.out, patience=30):
         _replace_numbers(run.out / "results.json", _json(results))
         _replace_numbers(run.out / "surprise.csv", _csv(seeds, scores))
         _write_figures(run, seeds[0], results)
-    print(f"\n{summarise(results)}\n\nThe figures are in {run.out / 'figures'}")
+    print("The figures are in", run.out / "figures")
 
 
 def _csv(seeds: list[int], scores: Table) -> bytes:
@@ -2293,7 +2305,7 @@ def _parse(argv: Sequence[str] | None) -> Results:
         description="Limits are (lowest, highest), and defaults [so]. Section 13 lists the files.",
     )
     add = parser.add_argument
-    add("command", nargs="?", default="all", help="train, report, or both [all]")
+    add("command", nargs="?", default="all", help="train, report on all seeds, or both [all]")
     add("--preset", choices=list(PRESETS), default="default", help="settings to start from")
     add("--quick", dest="preset", action="store_const", const="quick", help="--preset quick")
     add("--out", help="the run folder [runs/<preset>]")

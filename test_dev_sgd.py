@@ -46,7 +46,7 @@ def save_time():
     simulate, seen = d.simulate, {}
 
     def remembered(scenes, ballast=False):
-        key = scenes.tobytes(), ballast, d.GRAVITY, d._solve
+        key = scenes.tobytes(), ballast, d.GRAVITY, d.FRAME_TIME, d._solve
         if key not in seen:
             seen[key] = simulate(scenes, ballast)
         return seen[key]
@@ -1224,6 +1224,7 @@ def test_freeing_the_disk_loses_no_number(out, refused):
         ("            body.angle += ", "        body.angle += "),
         ("# Part II: is", "NOTE = '#', 1\n# Part II: is"),
         ("FORMAT = 5", "FORMAT = 5\nFRICTION = 0.1"),
+        ("FORMAT = 5", "FORMAT = 5\nFLOATING['gap'] = 1"),
     ],
 )
 def test_an_edit_to_part_one_never_mixes_with_old_work(old, new, out, tmp_path, refused):
@@ -1305,3 +1306,124 @@ def test_under_torchrun_each_process_takes_its_share_of_the_seeds(tmp_path, monk
 
 
 # ==== The README
+
+CELLS = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+STAGES = ("contact", "type", "overlap")
+
+
+def test_the_readmes_cells_run_as_printed_and_its_csv_gives_our_slopes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(d.PRESETS, "quick", TINY)
+    for name in ("GRAVITY", "FRAME_TIME"):  # so that they are put back even if a cell fails
+        monkeypatch.setattr(d, name, getattr(d, name))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(d, "plot", lambda *arguments: {})
+        assert cli("--quick", "--epochs", 6) == 0
+
+    # Whole experiments are slow, so only the first is run. What each was given is kept.
+    calls, done, experiment = [], [], d.experiment
+
+    def first_only(config, clips=None):
+        calls.append((d.GRAVITY, config.beta, clips is None))
+        done[:] = done or [experiment(config, "cpu", clips)]
+        return done[0]
+
+    monkeypatch.setattr(d, "experiment", first_only)
+    notebook = {}
+    for cell in CELLS:
+        exec(cell, notebook)
+
+    assert calls == [(1.6, 1, True), (9.81, 1, False), *((9.81, b, True) for b in (10, 30, 100))]
+    assert done[0]["predictions"]["truth"] == dict(zip(d.PROBLEMS, ANSWERS["shape"]))
+    assert (notebook["fooled"]["accuracy"], notebook["fooled"]["control_accuracy"]) == (1, 0.5)
+    assert all(map(os.path.getsize, ["film.gif", "mistake.gif", "rnn.png"]))
+    for name, rule in read(tmp_path / "runs/quick/results.json")["rules"].items():
+        assert [notebook["slopes"][name]] == pytest.approx(rule["slope"], abs=1e-5)
+
+
+@pytest.mark.parametrize("theory", STAGES)
+def test_each_planted_world_obeys_its_theory(theory):
+    notebook = {"film": d.film}
+    exec(re.search(r"(?s)def plant.*?return clips", README)[0], notebook)
+    assert ask_an_oracle(partial(notebook["plant"], theory))["theory"] == theory
+
+
+@pytest.fixture(scope="module")
+def runs():
+    """The table's columns. The first three, whose training shows floating blocks, are "the 15"."""
+    return [read(HERE / f"figures/results{name}.json") for name in ("", "_adam", "_sgd", "_stacks")]
+
+
+def by_rule(run, key):
+    """(rules, seeds), with NaN for an onset that never came."""
+    return np.array([run["rules"][name][key] for name in d.RULES], dtype=float)
+
+
+def rising(rows):
+    return (np.diff(rows, axis=0) > 0).all(axis=0)
+
+
+def longest_streak(yes):
+    return max(len(list(epochs)) * is_yes for is_yes, epochs in itertools.groupby(yes))
+
+
+def test_the_readmes_table_and_counts_are_those_of_the_committed_runs(runs):
+    def row(label):
+        return re.search(rf"(?m)^\| {label}.*", README)[0].replace(" ", "").split("|")[-5:-1]
+
+    for name in d.RULES:
+        slopes = [run["rules"][name]["slope"] for run in runs]
+        margins = 2.776 * scipy.stats.sem(slopes, axis=1)  # t(4), from a table
+        cells = [f"{np.mean(seeds):.2f}±{margin:.2f}" for seeds, margin in zip(slopes, margins)]
+        assert row(f"Slope: {name}") == cells
+
+    def roughly(onsets):
+        return rising([onsets[:2].max(axis=0), *onsets[2:]])
+
+    rows = {
+        "Slopes in": [rising(-by_rule(run, "slope")) for run in runs],
+        "Onsets: contact": [roughly(by_rule(run, "onset")) for run in runs],
+        "Onsets against": [rising(by_rule(run, "control_onset")) for run in runs],
+        "Pass all": [by_rule(run, "learned").all(axis=0) for run in runs],
+    }
+    for label, columns in rows.items():
+        assert row(label) == [f"{sum(seeds)}/5" for seeds in columns]
+
+    slopes, onsets, controls, _ = (np.sum(columns[:3]) for columns in rows.values())
+    assert f"comes back in {slopes} of 15" in README
+    assert f"it does in {sum(rows['Slopes in'][3])} of 5" in README
+    assert f"roughly, in {onsets} of 15" in README and f"in order in {controls} of 15" in README
+    assert f"about epoch {np.median(by_rule(runs[0], 'control_onset')):.0f}." in README
+    assert not any(runs[3]["rules"]["type"]["learned"])
+
+    ratios = [round(99_000 / run["config"]["train_size"]) for run in runs]
+    assert f"{min(ratios)} to {max(ratios)} of ours" in README
+
+
+def test_the_readmes_doubts_are_those_of_the_committed_runs(runs):
+    blind = staged = 0
+    for run in runs[:3]:
+        familiar = run["familiarity"]
+        assert rising([-familiar[name]["delta_kl"] for name in d.RULES])
+        assert [familiar[name]["accuracy"] >= 0.75 for name in d.RULES] == [1, 1, 0, 0]
+
+        # Which epochs fit each theory, if the hovering block is left out? (seeds, epochs)
+        predictions = run["predictions"]
+        assert not set(STAGES) & set(itertools.chain(*predictions["theory"]))
+        six = np.stack([predictions["falls"][name] for name in d.PROBLEMS], axis=2)[:, :, :6]
+        fits = {
+            theory: (abs(six - answers[:6]) <= 0.25).all(axis=2) & predictions["draws_block"]
+            for theory, answers in ANSWERS.items()
+        }
+        for seed, gaps in enumerate(predictions["draws_gap"]):
+            blind += gaps[list(fits["shape"][seed]).index(True)] <= 0.5
+            staged += any(longest_streak(fits[stage][seed]) >= 3 for stage in STAGES)
+    assert f"{blind} of 15 networks cannot yet see" in README
+    assert f"Scored without it, {staged} of 15" in README
+
+    planted = read(HERE / "figures/results_planted.json")
+    held = [[theory == each["world"] for theory in each["theory"]] for each in planted]
+    streaks, firsts = list(map(longest_streak, held)), [life.index(True) for life in held]
+    assert f"{sum(life[-1] for life in held)} of {len(held)} networks end at theirs" in README
+    assert f"for {min(streaks)} to {max(streaks)} epochs" in README
+    assert f"at epochs {min(firsts)} to {max(firsts)}" in README
