@@ -2050,9 +2050,9 @@ def _read_config(out: Path) -> tuple[Results, Config]:
     _require(path.exists(), f"there is no {path}: `train` into a new or empty --out")
     try:
         record = json.loads(path.read_bytes())
+        _require("free_nats" in record, "it is another program's")
         _require(record["format"] <= FORMAT, "its format is newer than this dev_sgd.py")
-        if record["format"] < 4:
-            record = _OLD_DEFAULTS | record
+        record = asdict(Config()) | _OLD_DEFAULTS | record  # a setting that you add has its default
         return record, Config(**{name: record[name] for name in asdict(Config())})
     except (ValueError, TypeError, KeyError) as error:
         raise UserError(f"cannot use {path} as a run's settings: {error!r:.150}") from None
@@ -2165,8 +2165,8 @@ def _begin(out: Path, config: Config, locks: ExitStack) -> Run:
             Run(out, **asdict(config))
         except UserError:
             # Epoch 0 counts as work only if stills have trained it.
-            trained = any(stills or path.stem != "epoch-000" for path in out.glob("*/epoch-*.pt"))
-            if trained or (out / "results.json").exists():
+            no_work = {"config.json"} if stills else {"config.json", "epoch-000.pt", "resume.pt"}
+            if {path.name for path in out.rglob("[!.]*") if path.is_file()} - no_work:
                 raise
             for folder in filter(Path.is_dir, out.glob("seed-*")):
                 with _lock(folder):  # unless its first epoch is under way

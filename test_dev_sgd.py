@@ -1212,6 +1212,8 @@ def test_freeing_the_disk_loses_no_number(out, refused):
     shutil.rmtree(out / "seed-0")
     refused("made with --beta 1.0: add.*new --out", "train", *FLAGS, "--beta", 10, "--out", out)
     refused("`train` first", "report", "--out", out)
+    (out / "results.json").rename(out / "my results.json")
+    refused("made with --beta 1.0", "train", *FLAGS, "--beta", 10, "--out", out)
     assert cli(*FLAGS, "--seeds", 1, "--out", out) == 0
     assert numbers < set(contents(out).values())
 
@@ -1221,6 +1223,7 @@ def test_freeing_the_disk_loses_no_number(out, refused):
     [
         ("GRAVITY = 9.81", "GRAVITY = 5.0"),
         ("nn.ReLU()", "nn.Tanh()"),
+        ("    beta: float", "    dropout: float = 0.1\n    beta: float"),
         ("            body.angle += ", "        body.angle += "),
         ("# Part II: is", "NOTE = '#', 1\n# Part II: is"),
         ("FORMAT = 5", "FORMAT = 5\nFRICTION = 0.1"),
@@ -1263,7 +1266,7 @@ def test_another_releases_folder_opens_and_is_guarded_from_then_on(out, monkeypa
 @pytest.mark.parametrize("name", ["results.json", "config.json", "figures/accuracy.png"])
 def test_a_folder_of_other_things_is_left_alone(name, tmp_path, refused):
     (tmp_path / name).parent.mkdir(exist_ok=True)
-    (tmp_path / name).write_text('{"mine": 1}')
+    (tmp_path / name).write_text('{"format": 1}')
     for command in ("all", "report"):
         refused("config.json", command, *FLAGS, "--out", tmp_path)
     assert len(list(tmp_path.iterdir())) == 1
