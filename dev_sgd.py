@@ -807,9 +807,11 @@ def evaluate(observer: Observer, stimuli: dict[str, Clips]) -> Results:
 
 def _total_surprise(observer: Observer, clips: Clips) -> Array:
     """Each clip's surprise, (n,), summed from the release on: earlier frames hold no physics."""
+    is_still = (clips.poses == clips.poses[:, :1]).all()  # then it is enough to draw one frame
     totals = []
     for few in clips.split(16):  # to save memory
-        surprise = np.array(observer(draw(few)).tolist(), dtype=float)
+        video = draw(few.frames([0])).repeat(1, FRAMES, 1, 1, 1) if is_still else draw(few)
+        surprise = np.array(observer(video).tolist(), dtype=float)
         is_right = surprise.shape == (len(few), FRAMES) and np.isfinite(surprise).all()
         _require(is_right, f"an observer must return finite numbers, ({len(few)}, {FRAMES})")
         totals.append(surprise[:, RELEASE:].sum(axis=1))
