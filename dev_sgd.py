@@ -5,14 +5,14 @@ from above (type of contact, 5), with enough of its base (overlap, 6.5), and wit
 the support (shape, 12.5). We know because they stare at events that break a rule they have, a
 method called violation of expectation. Schulze Buschoff, Schulz and Binz (2022, arXiv 2209.12344;
 "the paper") gave a network that test, as we do: film falling blocks, train a network to predict
-the films, and after every epoch see whether impossible videos surprise it. We also ask it outright
-what will happen, and see whether its mistakes are a baby's.
+the films, and after every epoch see whether impossible videos surprise it. Then we try the same
+rules in other scenes. We also ask it what will happen, and see whether its mistakes are a baby's.
 
 Start at `replicate`, the paper on half a screen. Each part needs only those above it: cut the file
 where Part II begins, and the top is a program by itself. Only the appendix touches the disk.
 
     Part I: the paper                       Part II: is it true?     Appendix: you may skip it
-    1 Scenes      chance -> scenes           9 Familiarity           12 Figures
+    1 Scenes      chance -> scenes           9 Other scenes          12 Figures
     2 Physics     scenes -> poses           10 Predictions           13 Run folder
     3 Rasterizer  poses -> video            11 Verdicts              14 Train and report
     4 Probes      rules -> test videos                               15 Command line
@@ -43,6 +43,7 @@ Shapes are written (n, T, 3): n scenes or clips, T = 20 frames. A name like `_th
 """
 
 import argparse
+import ast
 import csv
 import io
 import itertools
@@ -57,7 +58,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -75,11 +76,39 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-__version__ = "2.0.0"
+__version__ = "3.0.0"
 Array = np.ndarray
 Results = dict[str, Any]
 
 # Part I: the paper ################################################################################
+
+
+def replicate(
+    config: "Config | None" = None, seed: int = 0, device: str | None = None
+) -> dict[str, float]:
+    """The paper, for the one network that `seed` picks: print(replicate()) takes a few minutes."""
+    config = config or PRESETS["quick"]  # the settings, which are just below
+    clips = film(training_scenes(config))  # a world of falling blocks (sections 1 to 3)
+    model = make_model(config, seed, device)  # a network that predicts video (5)
+    stimuli = make_stimuli(config.probes, device=_device(model))  # possible and impossible (4)
+
+    # Let it watch the world (6), and after each epoch see how much the impossible surprises it.
+    scores = []
+    with cpu_settings(config):  # only for speed (8)
+        for _ in develop(model, make_optimizer(model, config), clips, config, seed):
+            scores.append(evaluate(model.surprise, stimuli))
+
+    # Fit a line to each rule's surprise (7). The paper reads a steeper line as an earlier rule.
+    slopes = {}
+    for rule in RULES:
+        delta_kl = [score[rule]["delta_kl"] for score in scores]
+        slopes[rule] = float(regress(delta_kl).slope)
+    return slopes
+
+
+# ==== Settings ====================================================================================
+# On a first reading, go straight on to section 1, and look a setting up here when you meet it.
+# Each is also a flag of the command line: `train_size` is --train-size.
 
 
 class UserError(ValueError):
@@ -93,7 +122,7 @@ def _require(condition: Any, message: str) -> None:
 
 @dataclass(frozen=True)
 class Config:
-    """Skim the settings. They were tuned until the rules were learned, in whatever order."""
+    """The settings. They were tuned until the rules were learned, in whatever order."""
 
     seeds: tuple[int, ...] = (0, 1, 2, 3, 4)  # one network for each; `replicate` trains just one
     epochs: int = 80  # snapshots to take; a regression needs three
@@ -190,28 +219,6 @@ PRESETS = {
 }
 
 
-def replicate(
-    config: Config = PRESETS["quick"], seed: int = 0, device: str | None = None
-) -> dict[str, float]:
-    """The paper, for the one network that `seed` picks: print(replicate()) takes a few minutes."""
-    clips = film(training_scenes(config))  # a world of falling blocks (sections 1 to 3)
-    stimuli = make_stimuli(config.probes)  # possible and impossible videos (4)
-    model = make_model(config, seed, device)  # a network that predicts video (5)
-    optimizer = make_optimizer(model, config)
-
-    # Let it watch the world (6), and after each epoch see how much the impossible surprises it.
-    scores = []
-    for _ in develop(model, optimizer, clips, config, seed):
-        scores.append(evaluate(model.surprise, stimuli))
-
-    # Fit a line to each rule's surprise (7). The paper reads a steeper line as an earlier rule.
-    slopes = {}
-    for rule in RULES:
-        delta_kl = [score[rule]["delta_kl"] for score in scores]
-        slopes[rule] = float(regress(delta_kl).slope)
-    return slopes
-
-
 # ==== 1. Scenes (the paper's A.1) =================================================================
 # A scene is one row of random numbers, each uniform in its range, so narrowing a few ranges picks
 # out a situation. Lengths are in units of about a metre. A choice between two things is a number:
@@ -255,7 +262,8 @@ ON_TOP: Ranges = {"supported": (1.0, 1.2), "gap": (0, 0), "lift": (0, 0)}  # saf
 HOVERING: Ranges = ON_TOP | {"lift": (0.3, 0.9)}  # in mid-air, above the lower block
 
 # Each use of scenes has its own fixed stream of random numbers: every network meets the same data.
-_TRAINING, _VALIDATION, _PROBES, _QUESTIONS = 1, 2, 3, 4
+_TRAINING, _VALIDATION = 1, 2
+_PROBES, _QUESTIONS = 3, 4
 
 
 def sample_scenes(n: int, seed: int | list[int] = 0, ranges: Ranges | None = None) -> Array:
@@ -284,14 +292,19 @@ def training_scenes(config: Config) -> Array:
 
 def _everyday_scenes(n: int, config: Config, stream: int) -> Array:
     """A shuffled mix: mostly stacks (the block on top), and the rest with nothing under them."""
-    # Five kinds divide the stretch from 0 to 1; by default they get 35%, 35%, 10%, 10% and 10%.
-    # Two share it up to `stacks`, two more up to `beside`, and the hovering blocks have the rest.
+    # Five kinds of scene divide up the stretch from 0 to 1. By default, the borders lie like this:
+    #
+    #     0             0.35            0.7          0.8          0.9           1
+    #     |   any stack   |  NEAR_EDGE   |  FLOATING  |  TOUCHING  |  HOVERING  |
+    #                                 `stacks`                  `beside`
     kinds: list[Ranges] = [{}, NEAR_EDGE, FLOATING, TOUCHING, HOVERING]
     stacks = config.stacks
-    beside = max(1 - (1 - stacks) * config.hovering, stacks)  # `max` only guards against rounding
+    hovering = (1 - stacks) * config.hovering
+    beside = max(1 - hovering, stacks)  # `max` only guards against rounding
     borders = np.array([0, stacks / 2, stacks, (stacks + beside) / 2, beside, 1])
-    counts = np.diff(np.round(n * borders)).astype(int)
 
+    # Rounding the borders, and not each kind's count, makes the counts add up to exactly n.
+    counts = np.diff(np.round(n * borders)).astype(int)
     parts = [sample_scenes(counts[i], [stream, i], ranges) for i, ranges in enumerate(kinds)]
     return np.random.default_rng(stream).permutation(np.concatenate(parts))
 
@@ -605,7 +618,6 @@ VIEW = 4.0  # units across the picture
 AIM = 0.8 + 1.4j  # the camera looks to the side where the block may fall, to keep it in view
 WALL, FLOOR = 0.9, 0.7  # grays; against a light wall every hue stands out, which speeds learning
 SATURATION, BRIGHTNESS = 0.85, 0.8  # of both blocks: vivid, and darker than the wall
-_SCENES_AT_ONCE = 4096  # so that the simulator's working memory does not grow with n
 
 
 @dataclass
@@ -632,7 +644,7 @@ class Clips:
         """The clips with only these frames. [0] * FRAMES freezes them."""
         return replace(self, poses=self.poses[:, frames])
 
-    def to(self, device: str | torch.device) -> "Clips":
+    def to(self, device: str) -> "Clips":
         return Clips(*(part.to(device) for part in vars(self).values()))
 
 
@@ -651,8 +663,7 @@ def film(scenes: Array, ballast: bool = False) -> Clips:
         angle = poses[..., 2] + roll[:, None]
         return np.stack([position.real, position.imag, angle], axis=-1)
 
-    parts = np.split(scenes, range(_SCENES_AT_ONCE, len(scenes), _SCENES_AT_ONCE))
-    poses = to_camera(np.concatenate([simulate(part, ballast) for part in parts]))
+    poses = to_camera(simulate(scenes, ballast))
     room = to_camera(np.zeros((len(scenes), 1, 3)))  # a body at rest at the origin
 
     boxes = []
@@ -669,22 +680,22 @@ def film(scenes: Array, ballast: bool = False) -> Clips:
 
 
 def draw(clips: Clips) -> Tensor:
-    """The videos, (n, T, 3, 64, 64) in 0 to 1."""
-    floor, lower, upper = _layers(clips)
+    """The videos, (n, T, 3, 64, 64) in 0 to 1. They are drawn on the device where the clips are."""
+    room, lower, upper = _layers(clips)
     lower_colour = clips.colours[:, 0].reshape(-1, 1, 3, 1, 1)  # alike in every frame and pixel
     upper_colour = clips.colours[:, 1].reshape(-1, 1, 3, 1, 1)
 
     # Paint from back to front. lerp blends each layer into the last, by the share that it covers.
-    room = WALL + floor * (FLOOR - WALL)
     room = torch.lerp(room, lower_colour, lower)
     return torch.lerp(room, upper_colour, upper)
 
 
 def _layers(clips: Clips) -> tuple[Tensor, Tensor, Tensor]:
-    """The share of each pixel under the floor, the lower block, and (in each frame) the upper."""
+    """The empty room's grays, and the share of each pixel under the lower and the upper block."""
     floor, lower, foot, column = clips.boxes.unbind(dim=1)
+    room = WALL + _coverage(clips.room, floor) * (FLOOR - WALL)
     upper = torch.maximum(_coverage(clips.poses, foot), _coverage(clips.poses, column))
-    return _coverage(clips.room, floor), _coverage(clips.room, lower), upper
+    return room, _coverage(clips.room, lower), upper
 
 
 def _coverage(poses: Tensor, box: Tensor) -> Tensor:
@@ -718,7 +729,7 @@ def _for_every_pixel(table: Tensor) -> list[Tensor]:
 
 def _require_video(video: Any) -> None:
     """A video on another scale would give wrong numbers, and no error."""
-    wanted = "a video must be a tensor of floats from 0 to 1, (n, T, 3, 64, 64)"
+    wanted = f"a video must be a tensor of floats from 0 to 1, (n, T, 3, {PIXELS}, {PIXELS})"
     _require(torch.is_tensor(video) and video.shape[2:] == (3, PIXELS, PIXELS), wanted)
     _require(-0.01 < video.min() and video.max() < 1.01, f"{wanted}, and on no other scale")
 
@@ -758,20 +769,27 @@ KINDS = ("expected", "violated", "control")
 Observer = Callable[[Tensor], Any]
 
 
-def make_stimuli(probes: int = 128) -> dict[str, Clips]:
-    """The test clips by "{rule}_{kind}", with that many probes in each."""
+def make_stimuli(
+    probes: int = 128, rules: dict[str, Rule] | None = None, device: str = "cpu"
+) -> dict[str, Clips]:
+    """The test clips by "{rule}_{kind}", that many probes in each: of RULES, or of your `rules`.
+
+    The observer gets its videos on `device`. For a network on a graphics card, name the card: clips
+    are tiny, and drawing them there is much quicker than sending the videos over.
+    """
+    rules = rules or RULES
     scenes = []
-    for name, rule in RULES.items():
+    for name, rule in rules.items():
         seed = [_PROBES, *name.encode()]  # the name's bytes, so a new rule changes no old probe
         scenes.append(sample_scenes(probes, seed, rule.test))
         scenes.append(sample_scenes(probes, seed, rule.test | rule.control))
-    filmed = film(np.concatenate(scenes)).split(probes)  # all at once is quickest
+    filmed = film(np.concatenate(scenes)).to(device).split(probes)  # all at once is quickest
 
     stimuli = {}
-    for name, expected, control in zip(RULES, filmed[0::2], filmed[1::2]):
+    for name, expected, control in zip(rules, filmed[0::2], filmed[1::2]):
         wobble = (control.poses - control.poses[:, :1]).abs().max()  # in pixels or radians
-        _require(wobble < 0.1, f"rule {name!r}: the block does not stay in every control scene")
-        _require(_falls(expected).all(), f"rule {name!r}: a test block has not fallen by the end")
+        _require(wobble < 0.1, f"{name!r}: a control block does not stay, in {rules[name]}")
+        _require(_falls(expected).all(), f"{name!r}: a test block does not fall, in {rules[name]}")
 
         # The violation is the one video that is not simulated: the first pose, over and over.
         stimuli[f"{name}_expected"] = expected
@@ -790,8 +808,9 @@ def evaluate(observer: Observer, stimuli: dict[str, Clips]) -> Results:
 
     Returns each rule's scores, and behind them its `surprise`, (probes, 3 kinds).
     """
+    names = [key.removesuffix("_expected") for key in stimuli if key.endswith("_expected")]
     results = {}
-    for name in RULES:
+    for name in names:
         totals = [_total_surprise(observer, stimuli[f"{name}_{kind}"]) for kind in KINDS]
         expected, violated, control = totals
 
@@ -807,11 +826,9 @@ def evaluate(observer: Observer, stimuli: dict[str, Clips]) -> Results:
 
 def _total_surprise(observer: Observer, clips: Clips) -> Array:
     """Each clip's surprise, (n,), summed from the release on: earlier frames hold no physics."""
-    is_still = (clips.poses == clips.poses[:, :1]).all()  # then it is enough to draw one frame
     totals = []
     for few in clips.split(16):  # to save memory
-        video = draw(few.frames([0])).repeat(1, FRAMES, 1, 1, 1) if is_still else draw(few)
-        surprise = np.array(observer(video).tolist(), dtype=float)
+        surprise = np.array(observer(draw(few)).tolist(), dtype=float)
         is_right = surprise.shape == (len(few), FRAMES) and np.isfinite(surprise).all()
         _require(is_right, f"an observer must return finite numbers, ({len(few)}, {FRAMES})")
         totals.append(surprise[:, RELEASE:].sum(axis=1))
@@ -872,13 +889,13 @@ class RSSM(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.small = config.networks == "small"
+        small = config.networks == "small"
         self.centred = config.recipe == "centred"
 
         # The paper's residual encoder and decoder take days to train, and are in section 8.
-        self.encoder = _small_encoder() if self.small else _residual_encoder()
-        self.decoder = _small_decoder() if self.small else _residual_decoder()
-        n_features = WIDTH if self.small else _RESIDUAL_FEATURES
+        self.encoder = _small_encoder() if small else _residual_encoder()
+        self.decoder = _small_decoder() if small else _residual_decoder()
+        n_features = WIDTH if small else _RESIDUAL_FEATURES
 
         self.inlet = nn.Sequential(nn.Linear(S_SIZE, WIDTH), nn.SiLU())  # widens s for the GRU
         self.gru = nn.GRUCell(WIDTH, H_SIZE)
@@ -927,7 +944,7 @@ class RSSM(nn.Module):
         return surprise
 
     @torch.no_grad()
-    def predict(self, held: Tensor, frames: Sequence[int] = range(FRAMES)) -> Tensor:
+    def predict(self, held: Tensor, frames: Sequence[int] | None = None) -> Tensor:
         """Watch the start of videos, and go on by the prior alone ("open loop").
 
         Painting takes most of the time, so you may list the `frames` that you want.
@@ -942,8 +959,11 @@ class RSSM(nn.Module):
             s = prior.mean  # the paper samples here; we take its best guess, and so no noise
             beliefs.append(torch.cat([h, s], dim=1))
 
+        if frames is not None:
+            beliefs = [beliefs[t] for t in frames]
+
         # Paint every pixel, four frames at a time, which is little enough to stay in a CPU's cache.
-        wanted = torch.stack([beliefs[t] for t in frames], dim=1).flatten(0, 1)
+        wanted = torch.stack(beliefs, dim=1).flatten(0, 1)
         every_pixel = torch.arange(PIXELS**2, device=h.device)[None]
         painted = torch.cat([self.decode(few, every_pixel) for few in wanted.split(4)])
         return painted.reshape(len(held), -1, 3, PIXELS, PIXELS).clamp(0, 1)
@@ -962,19 +982,20 @@ class RSSM(nn.Module):
     def _encode(self, frames: Tensor) -> Tensor:
         if self.centred:  # the wall becomes 0 and the blocks stand out, which speeds up Adam
             frames = 4 * (frames - WALL)
-        with _bfloat16(frames):  # for speed
-            return self.encoder(frames).float()
+        return self.encoder(frames)
 
     def decode(self, beliefs: Tensor, pixels: Tensor) -> Tensor:
-        """Beliefs (N, 220) to colours (N, 3, P) at pixels (N or 1, P), numbered row by row."""
-        with _bfloat16(beliefs):
-            output = self.decoder(beliefs).float()
+        """Beliefs (N, 220) to colours (N, 3, P) at pixels (N or 1, P), numbered row by row.
 
-        # The small decoder describes patches of colour, which are painted just below. The residual
-        # one makes whole frames. Both say how the picture differs from the bare wall.
-        if self.small:
+        A decoder is any module that turns beliefs into whole frames (N, 3, 64, 64), on the scale of
+        a video. Or, like the small one, it returns a row of numbers for each frame: its patches.
+        """
+        output = self.decoder(beliefs)
+        if output.shape[1:] == (PATCHES * _PATCH_SIZE,):
             return WALL + _paint(output, pixels)
-        return WALL + _colours_at(output, pixels)
+        message = f"a decoder must return frames (N, 3, {PIXELS}, {PIXELS}), not {output.shape}"
+        _require(output.shape[1:] == (3, PIXELS, PIXELS), message)
+        return _colours_at(output, pixels)
 
 
 # The small decoder does not output pixels. It describes a few four-sided patches of colour, which
@@ -1035,7 +1056,7 @@ def _small_encoder() -> nn.Sequential:
         nn.Conv2d(64, 64, kernel_size=2, stride=2),  # -> (64, 4, 4)
         nn.ReLU(),
         nn.Flatten(),
-        nn.Linear(64 * 4 * 4, WIDTH),
+        nn.Linear(64 * (PIXELS // 16) ** 2, WIDTH),
         nn.LayerNorm(WIDTH),
     )
 
@@ -1069,7 +1090,14 @@ def _colours_at(frames: Tensor, pixels: Tensor) -> Tensor:
 #
 # Here p(s | o) is the ideal posterior, as Bayes' rule would give it. That term is unknown, but no
 # KL is negative, so the first two are a lower bound on ln p(o): the evidence lower bound (ELBO).
-# With beta = 1, and one sampled s standing in for the mean, the loss is minus the ELBO.
+#
+# That is for the whole video, and all of its codes at once. But the network makes them in turn, so
+# each probability is a product, with a factor for each frame given the memory h of those before:
+#
+#     p(o | s) = product of p(o_t | h_t, s_t)     prior = product of p(s_t | h_t)     q likewise
+#
+# The logarithm of a product is a sum, so both terms of the ELBO become sums over frames. With
+# beta = 1, and one sampled run of codes standing in for the mean over q, that is minus Eq. 1.
 
 WARM_UP = 0.2  # share of the "ramp" spent rising; it also spreads early learning over snapshots
 MAX_GRADIENT = 1000.0  # norm; tames the rare huge KL of a confident, wrong prior
@@ -1084,6 +1112,7 @@ def elbo(model: RSSM, video: Tensor, config: Config, rng: torch.Generator | None
     # Decoding every pixel is slow. The error at one random pixel in each run of `stride`, times
     # the stride, is right on average.
     stride = config.pixel_stride
+    _require(PIXELS**2 % stride == 0, f"--pixel-stride must divide the {PIXELS**2} pixels")
     starts = torch.arange(0, PIXELS**2, stride, device=device)
     offsets = torch.randint(stride, (len(beliefs), len(starts)), generator=rng, device=device)
     pixels = starts + offsets  # (N, P)
@@ -1107,20 +1136,21 @@ def develop(
     The model changes in place, so test or copy it during the pause. A stopped life goes on from the
     epoch `start`.
     """
-    if start == 0 and config.stills:
-        _learn_to_see(model, clips, config, seed)
+    if start == 0:
+        if config.stills:
+            _learn_to_see(model, clips, config, seed)
+        yield 0, math.nan  # it has seen nothing move, and so has no loss yet
 
-    with cpu_settings(config):  # for speed, and the same digits on any number of cores
-        if start == 0:
-            yield 0, math.nan  # it has seen nothing move, and so has no loss yet
-
-        began = time.monotonic()
-        for done, epoch in enumerate(range(max(start, 1), config.epochs + 1), 1):
+    clips = clips.to(_device(model))
+    began = time.monotonic()
+    for done, epoch in enumerate(range(max(start, 1), config.epochs + 1), 1):
+        with cpu_settings(config):  # for speed, and the same digits on any number of cores
             loss = train_epoch(model, optimizer, clips, config, seed, epoch)
-            seconds = (time.monotonic() - began) / done * (config.epochs - epoch)
-            news = f"seed {seed}  epoch {epoch}/{config.epochs}  loss {loss:.0f}"
-            print(f"{news}  {seconds / 60:.1f} min left\n", end="", flush=True)  # in one piece
-            yield epoch, loss
+
+        seconds = (time.monotonic() - began) / done * (config.epochs - epoch)
+        news = f"seed {seed}  epoch {epoch}/{config.epochs}  loss {loss:.0f}"
+        print(f"{news}  {seconds / 60:.1f} min left\n", end="", flush=True)  # in one piece
+        yield epoch, loss
 
 
 def train_epoch(
@@ -1167,7 +1197,7 @@ def train_epoch(
     mean_loss = total.item() / config.train_size
     worst_frame = 3 * PIXELS**2 / (2 * config.pixel_variance)
     worst_frame += config.beta * (config.free_nats + 100)
-    advice = "try a lower --lr; for SGD, start from --preset sgd"
+    advice = "try a lower --lr and a new --out; for SGD, start from --preset sgd"
     _require(mean_loss < FRAMES * worst_frame, f"seed {seed} diverged in epoch {epoch}: {advice}")
     return mean_loss
 
@@ -1214,8 +1244,8 @@ def _learn_to_see(model: RSSM, clips: Clips, config: Config, seed: int) -> None:
 
     # This is a short life of its own. Seeing is not on trial, so it always takes the quick way.
     print(f"seed {seed} first learns from {config.stills} epochs of stills")
-    lessons = replace(config, stills=0, optimizer="muon", schedule="ramp", lr=Config.lr)
-    lessons = replace(lessons, epochs=max(config.stills, 3))  # a Config takes no fewer
+    epochs = max(config.stills, 3)  # a Config takes no fewer
+    lessons = replace(config, epochs=epochs, stills=0, optimizer="muon", schedule="ramp", lr=4e-3)
     for epoch, _ in develop(model, make_optimizer(model, lessons), stills, lessons, seed):
         if epoch == config.stills:
             break
@@ -1227,8 +1257,8 @@ def make_model(config: Config, seed: int = 0, device: str | None = None) -> RSSM
     return RSSM(config).to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
-def _device(model: nn.Module) -> torch.device:
-    return next(model.parameters()).device
+def _device(model: nn.Module) -> str:
+    return str(next(model.parameters()).device)
 
 
 def make_optimizer(model: RSSM, config: Config) -> Optimizer:
@@ -1248,9 +1278,8 @@ def make_optimizer(model: RSSM, config: Config) -> Optimizer:
 
 # ==== 7. Regression (the paper's section 3) =======================================================
 # The paper's last step: for each rule, fit a line to delta KL over the trained epochs. It assumes
-# that steeper means earlier, which Part II doubts. Its slopes came out in the children's order.
-
-PAPER_SLOPES = {"contact": 0.390, "type": 0.261, "overlap": 0.170, "shape": 0.059}
+# that steeper means earlier, which Part II doubts. Its slopes came out in the children's order:
+# 0.390 for contact, 0.261 for type, 0.170 for overlap and 0.059 for shape.
 
 
 def regress(delta_kl: Sequence[float] | Array) -> Any:
@@ -1264,7 +1293,7 @@ def regress(delta_kl: Sequence[float] | Array) -> Any:
 
 # ==== 8. Alternatives and speed ===================================================================
 # You have now read the whole paper. Left over are its large networks, our usual optimiser, and
-# three tricks for speed. The residual networks (A.2) have the widths of Dittadi et al. (2020).
+# two tricks for speed. The residual networks (A.2) have the widths of Dittadi et al. (2020).
 
 _RESIDUAL_WIDTHS = [64, 128, 128, 256, 256]  # channels at 32, 16, 8, 4 and 2 pixels across
 _RESIDUAL_FEATURES = 512
@@ -1295,6 +1324,13 @@ class _Upsample(nn.Module):
         return F.interpolate(x, scale_factor=2, mode="bilinear")
 
 
+class _AddWall(nn.Module):
+    """The layers before this one need only say how the picture differs from the bare wall."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return WALL + x
+
+
 def _residual_encoder() -> nn.Sequential:
     layers = [nn.Conv2d(3, 64, kernel_size=5, stride=2, padding=2), nn.LeakyReLU()]
     layers += [_Residual(64), _Residual(64)]
@@ -1315,7 +1351,7 @@ def _residual_decoder() -> nn.Sequential:
         if old != new:
             layers.append(nn.ConvTranspose2d(old, new, kernel_size=1))
         layers.append(_Upsample())
-    layers += [nn.LeakyReLU(), nn.ConvTranspose2d(64, 3, kernel_size=5, padding=2)]
+    layers += [nn.LeakyReLU(), nn.ConvTranspose2d(64, 3, kernel_size=5, padding=2), _AddWall()]
     return nn.Sequential(*layers)
 
 
@@ -1332,7 +1368,7 @@ class Muon(Optimizer):
 
     def __init__(self, model: RSSM, lr: float) -> None:
         # Muon is for the hidden matrices. The rest, and the output's matrix, take Adam's step.
-        output = list(model.decoder.parameters())[-2]  # the last two are weights and bias
+        output = [w for w in model.decoder.parameters() if w.ndim > 1][-1]
         hidden = [w for w in model.parameters() if w.ndim > 1 and w is not output]
         others = [w for w in model.parameters() if w.ndim <= 1 or w is output]
         groups = [{"params": others, "muon": False}, {"params": hidden, "muon": True}]
@@ -1404,12 +1440,6 @@ def _encode_quickly(model: RSSM, frames: Tensor) -> Tensor:
     return features[is_new.cumsum() - 1]  # each frame takes those of the latest new one
 
 
-def _bfloat16(x: Tensor) -> torch.autocast:
-    """Train in 16 bits ("mixed precision") on a card that has them. A test needs more digits."""
-    has_them = x.is_cuda and torch.cuda.get_device_capability(x.device) >= (8, 0)
-    return torch.autocast("cuda", torch.bfloat16, enabled=has_them and torch.is_grad_enabled())
-
-
 @contextmanager
 def cpu_settings(config: Config) -> Iterator[None]:
     """For a while, give the small network one thread, and round numbers below 1e-38 to zero.
@@ -1429,8 +1459,8 @@ def cpu_settings(config: Config) -> Iterator[None]:
 
 
 # Part II: is it true? #############################################################################
-# The paper's slopes may be in order for other reasons than physics. So we add an observer that
-# knows none, and a second test, in which the network says what will happen. More words:
+# The paper's slopes may be in order for another reason than the order of learning. So we repeat its
+# test in other scenes, and add a new test, in which the network says what will happen. More words:
 #
 #     predictor   any function from the first frames of videos to later ones
 #     problem     a kind of scene about which we ask a predictor: will the block fall?
@@ -1441,64 +1471,94 @@ def cpu_settings(config: Config) -> Iterator[None]:
 
 
 def experiment(
-    config: Config = PRESETS["quick"], device: str | None = None, clips: Clips | None = None
+    config: Config | None = None, device: str | None = None, clips: Clips | None = None
 ) -> Results:
     """The whole study, in memory: print(summarise(experiment())) takes a few minutes.
 
     To bring your own world, pass its clips. To bring your own model, copy this function.
     """
-    # A world to learn from (sections 1 to 3), the paper's test (4), and ours (10).
+    config = config or PRESETS["quick"]
     if clips is None:
         clips = film(training_scenes(config))
-    stimuli = make_stimuli(config.probes)
-    questions = make_questions()
 
     # Test each seed's network at birth, and again after each epoch of watching blocks.
-    scores: list[list[Results]] = [[] for _ in config.seeds]
-    answers: list[list[Results]] = [[] for _ in config.seeds]
-    for i, seed in enumerate(config.seeds):
-        model = make_model(config, seed, device)
-        for _ in develop(model, make_optimizer(model, config), clips, config, seed):
-            scores[i].append(evaluate(model.surprise, stimuli))
-            answers[i].append(ask(model.predict, questions))
+    table = []
+    with cpu_settings(config):
+        for seed in config.seeds:
+            model = make_model(config, seed, device)
+            test = _make_test(config.probes, _device(model))
+            life = develop(model, make_optimizer(model, config), clips, config, seed)
+            table.append([test(model) for _ in life])
 
-    # See what an observer with no physics scores (9). Then fit the lines, and look for stages (11).
-    familiar = evaluate(familiarity(clips), stimuli)
-    return analyse(scores, answers, familiar, config)
-
-
-# ==== 9. Familiarity ==============================================================================
-# A surprise need not come from physics. A block that hangs in mid-air is a rare picture, and the
-# control is a common one, so mere memory of pictures may pass both tests.
-
-_SAMPLE = 2048  # training clips that stand for them all
-_NEIGHBOURS = 25  # among one frame in four, so about the 100th among all the frames
+    # Fit the lines, and look for stages (11).
+    return analyse(_column(table, "usual"), _column(table, "ask"), _column(table, "other"), config)
 
 
-def familiarity(clips: Clips) -> Observer:
-    """An observer that knows no physics: a frame surprises it if few like it were in the clips.
+def _make_test(probes: int, device: str) -> Callable[[RSSM], Results]:
+    """All that we do to a snapshot: the paper's test twice (sections 4 and 9), and our own (10)."""
+    stimuli = make_stimuli(probes, device=device)
+    other_stimuli = make_other_stimuli(probes, device)
+    questions = make_questions(device)
 
-    It scores each frame alone, so it cannot know what follows what. Whatever this observer passes,
-    a network can pass without understanding anything.
-    """
+    def test(model: RSSM) -> Results:
+        return {
+            "usual": evaluate(model.surprise, stimuli),
+            "other": evaluate(model.surprise, other_stimuli),
+            "ask": ask(model.predict, questions),
+        }
 
-    def sketch(video: Tensor) -> Tensor:
-        """Where each of the n * T frames has colour, of whatever hue, on a 16 x 16 grid."""
-        frames = video.flatten(0, 1)
-        colourfulness = frames.amax(dim=1) - frames.amin(dim=1)
-        return F.avg_pool2d(colourfulness, 4).flatten(1).cpu()  # (n * T, 256)
+    return test
 
-    sample = clips.pick(_deck(len(clips))[:_SAMPLE]).frames(range(1, FRAMES, 4))
-    memory = torch.cat([sketch(draw(few)) for few in sample.split(16)])
-    neighbours = min(_NEIGHBOURS, len(memory))
 
-    def observer(videos: Tensor) -> Tensor:
-        """The squared distance from each frame to its 25th nearest in memory."""
-        distances = torch.cdist(sketch(videos), memory)
-        nearest = distances.topk(neighbours, largest=False).values
-        return nearest[:, -1].reshape(len(videos), -1) ** 2
+# ==== 9. Other scenes =============================================================================
+# The paper has one scene for each rule, so it cannot tell what is due to the rule from what is due
+# to the scene. In section 4, contact and type are long, quick falls, and overlap and shape are slow
+# tumbles. Here the first two fall from lower down, and the last two tip more boldly.
+#
+#                contact           type            overlap           shape
+#                                                                        [##]
+#                                                    [###]          [#######]
+#     usual   +---+  [###]     +---+[###]     +-------+         +-------+
+#             |   |            |   |          |       |         |       |
+#             |   |            |   |          |       |         |       |
+#             |   |            |   |          |       |         |       |
+#           --+---+-------   --+---+------  --+-------+-----  --+-------+------
+#                                                                          [#]
+#                                                                          [#]
+#                                                     [###]        ========[#]
+#     other                                   +-------+         +-------+
+#             +---+            +---+          |       |         |       |
+#             |   |  [###]     |   |[###]     |       |         |       |
+#             |   |            |   |          |       |         |       |
+#           --+---+-------   --+---+------  --+-------+-----  --+-------+------
+#
+# The network is the same, and so are the rules. If a slope told when its rule was learned, the
+# order of the slopes would be the same too. These scenes were chosen to upset that order, but all
+# lie within the ranges that the network learns from.
 
-    return observer
+_LOW: Ranges = {"lift": (-0.4, -0.35), "lower_height": (0.8, 0.85)}
+_TALL_L: Ranges = {  # a thin foot and a tall column: a very lopsided L
+    "l_shaped": 1,
+    "base": (1.05, 1.15),
+    "foot": (0.18, 0.2),
+    "column": (0.3, 0.4),
+    "height": (0.9, 1.0),
+}
+OTHER_SCENES: dict[str, Ranges] = {  # changes to each rule's `test`
+    "contact": _LOW,  # it falls 7 pixels, in place of 16
+    "type": _LOW,  # and here in place of 12
+    "overlap": {"supported": (0.1, 0.15)},  # the square is further out
+    "shape": _TALL_L,
+}
+
+
+def make_other_stimuli(probes: int = 128, device: str = "cpu") -> dict[str, Clips]:
+    """As `make_stimuli`, for the rules that have other scenes. Half as many probes are enough."""
+    rules = {}
+    for name, rule in RULES.items():
+        if name in OTHER_SCENES:
+            rules[name] = rule._replace(test=rule.test | OTHER_SCENES[name])
+    return make_stimuli(math.ceil(probes / 2), rules, device) if rules else {}
 
 
 # ==== 10. Predictions (Siegler's rule assessment, 1976) ===========================================
@@ -1506,17 +1566,10 @@ def familiarity(clips: Clips) -> Observer:
 # moves. But a stage of development shows in its mistakes. So we pose problems on which the babies'
 # theories disagree, let the network imagine how each ends, and see whose answers come back.
 #
-# Two of the problems use a very lopsided L. By overlap it needs half of its base supported. In
+# Two of the problems use the very lopsided L. By overlap it needs half of its base supported. In
 # truth it needs 0.69 with its column outward, and 0.31 with it inward. To be fair to both theories,
 # each problem lies halfway between their tipping points.
 
-_TALL_L: Ranges = {
-    "l_shaped": 1,
-    "base": (1.05, 1.15),
-    "foot": (0.18, 0.2),
-    "column": (0.3, 0.4),
-    "height": (0.9, 1.0),
-}
 PROBLEMS: dict[str, Ranges] = {
     "contact": FLOATING,
     "type": TOUCHING,
@@ -1546,12 +1599,11 @@ _SCENES_PER_PROBLEM = 48
 _TWINS = "hovering, lowered"  # the questions that show those very blocks at rest
 _MIN_DROP = 0.5  # share of the true drop by which the imagined block must sink to count as falling
 _MIN_DRAWN = 0.1  # share of the block that must be there, on average, to count as drawn
-_ENDS = [RELEASE - 1, FRAMES - 1]  # the two frames that are compared: the last held, and the last
 Predictor = Callable[[Tensor, Sequence[int]], Tensor]
 
 
-def make_questions() -> dict[str, Clips]:
-    """The clips of each problem, and of the hovering blocks at rest."""
+def make_questions(device: str = "cpu") -> dict[str, Clips]:
+    """The clips of each problem, and of the hovering blocks at rest, on the predictor's device."""
     scenes = {}
     for name, ranges in PROBLEMS.items():
         scenes[name] = sample_scenes(_SCENES_PER_PROBLEM, [_QUESTIONS, *name.encode()], ranges)
@@ -1559,7 +1611,7 @@ def make_questions() -> dict[str, Clips]:
     scenes[_TWINS]["lift"] = 0
 
     clips = film(np.concatenate(list(scenes.values())))  # all at once is quickest
-    return dict(zip(scenes, clips.split(_SCENES_PER_PROBLEM)))
+    return dict(zip(scenes, clips.to(device).split(_SCENES_PER_PROBLEM)))
 
 
 def ask(predictor: Predictor, questions: dict[str, Clips]) -> Results:
@@ -1574,10 +1626,11 @@ def ask(predictor: Predictor, questions: dict[str, Clips]) -> Results:
     """
     seen = {}
     for name, clips in questions.items():
-        ends = predictor(draw(clips.frames(range(RELEASE))), _ENDS)
+        held = draw(clips.frames(range(RELEASE)))
+        ends = predictor(held, [RELEASE - 1, FRAMES - 1])  # the last held frame, and the very last
         _require_video(ends)
         _require(ends.shape[:2] == (len(clips), 2), "a predictor must return just the frames asked")
-        seen[name] = _read_out(ends.detach().cpu(), clips)
+        seen[name] = _read_out(ends.detach().to(held.device), clips)
 
     # The block must be seen on the whole, and must not simply vanish from any kind of scene.
     drawn_held = np.mean([each.drawn_held for each in seen.values()])
@@ -1614,23 +1667,25 @@ def _read_out(ends: Tensor, clips: Clips) -> _Seen:
     """Find the block in two frames of each predicted video, (n, 2, 3, 64, 64), by the pixels alone.
 
     Both frames are the predictor's own, so neither blur nor a misplaced block is taken for a fall.
+    There are three steps: which pixels show the block, did it fall, and was it drawn at all?
     """
-    floor, lower, upper = _layers(clips.frames([0]))
-    room = WALL + floor * (FLOOR - WALL)
+    room, lower, upper = _layers(clips.frames([0]))
 
-    # How far has each pixel gone from the empty room's gray towards the block's colour? A young
-    # network's dark smudge of the wrong hue counts too. The lower block is left out.
+    # 1. Which pixels show the block? Think of a colour as a point in space, and of the arrow from
+    # the empty room's gray to the block's colour. A dot product says how far along that arrow a
+    # pixel lies: 0 is room, and 1 is block. So a young network's faint smudge counts in part.
     towards = clips.colours[:, 1, None, :, None, None] - room  # (n, 1, 3, 64, 64)
     towards = towards / towards.square().sum(dim=2, keepdim=True)  # so that all the way is 1
 
     def block_in(frames: Tensor) -> Tensor:
         share = ((frames - room) * towards).sum(dim=2)  # (n, 2, 64, 64)
-        return share.clamp(0, 1) * (lower[:, 0] == 0)
+        return share.clamp(0, 1) * (lower[:, 0] == 0)  # but never the lower block
 
-    # The block's height is its mean row. Squaring lets a block outweigh a faint haze.
+    # 2. Did it fall? Its height is its mean row. Squaring lets a block outweigh a faint haze.
     block = block_in(ends)
     weights = block.square().sum(dim=3)  # (n, 2, 64 rows)
-    row = (weights * torch.arange(PIXELS)).sum(dim=2) / (weights.sum(dim=2) + 1e-9)
+    row_numbers = torch.arange(PIXELS, device=ends.device)
+    row = (weights * row_numbers).sum(dim=2) / (weights.sum(dim=2) + 1e-9)
 
     # Long and short falls count alike: the block must go half of its own way. One that really
     # stays would have had the lower block's height to drop.
@@ -1639,10 +1694,10 @@ def _read_out(ends: Tensor, clips: Clips) -> _Seen:
     way = torch.where(_falls(clips), true_drop, lower_height)
     fell = row[:, 1] - row[:, 0] > _MIN_DROP * way
 
-    # While held, the block must show where it really is. But so does a haze, or the mean of all
-    # pictures. So we take off what shows there in the answer to another scene (`roll` hands each
-    # scene its neighbour's), and a predictor that ignores its input scores 0. At the end, the block
-    # may be anywhere.
+    # 3. Was it drawn? While held, the block must show where it really is. But so would a haze, or
+    # the mean of all pictures. So we take off what shows there in the answer to another scene
+    # (`roll` hands each scene its neighbour's), and a predictor that ignores its input scores 0.
+    # At the end, the block may be anywhere.
     place = upper[:, 0, 0]  # (n, 64, 64)
     area = place.sum(dim=(1, 2))
     contrast = block - block_in(ends.roll(1, dims=0))
@@ -1653,13 +1708,14 @@ def _read_out(ends: Tensor, clips: Clips) -> _Seen:
 
 def _theory(falls: dict[str, float]) -> str | None:
     """The theory that these shares of falls fit, if there is one."""
-    # A problem that you add counts once some theory lists it. The others expect no fall in it.
-    listed = {"resting"}.union(*THEORIES.values())
-    _require(listed <= falls.keys(), f"THEORIES needs {listed - falls.keys()}, not in PROBLEMS")
+    # A problem counts once some theory lists it. So does "resting", where none expects a fall.
+    problems = {"resting"}.union(*THEORIES.values())
+    _require(problems <= falls.keys(), f"THEORIES needs {problems - falls.keys()}, not in PROBLEMS")
 
+    # A theory says that all of a problem's blocks fall (1), or none (0). It must fit every problem.
     for theory, expects_fall in THEORIES.items():
-        errors = [1 - falls[name] if name in expects_fall else falls[name] for name in listed]
-        if max(errors) <= TOLERANCE:
+        says = {name: 1 if name in expects_fall else 0 for name in problems}
+        if all(abs(falls[name] - says[name]) <= TOLERANCE for name in problems):
             return theory
     return None
 
@@ -1671,37 +1727,36 @@ def _share(yes: Tensor) -> float:
 # ==== 11. Verdicts ================================================================================
 # The paper reads a steeper slope as an earlier rule. But a slope is not an onset: a rule that comes
 # late and costs many nats is steeper than one that comes first and costs few. Nor are epochs
-# independent samples, so the p-values flatter. We report that regression as it is, and beside it
+# independent samples, so a line's error flatters. We report that regression as it is, and beside it
 # onsets and theories, with the seed as the unit of evidence.
 #
-#     onset           the first of three epochs in a row at which both accuracies pass
-#     control onset   the same, for the control accuracy alone
+#     onset   the first of three epochs in a row at which both accuracies pass
+#     lead    the slopes of contact and type together, over those of overlap and shape
 
 PASS = 0.75  # the accuracy that counts as having a rule: halfway from chance to perfect
 STREAK = 3  # snapshots in a row, so that a lucky one is no onset
-_SCORES = ("delta_kl", "accuracy", "control_accuracy")
-_MEASURES = ("slope", "onset", "control_onset")
 Table = Sequence[Sequence[Results]]  # by [seed][epoch], from epoch 0
 
 
 def analyse(
     scores: Table,
     answers: Table | None = None,
-    familiar: Results | None = None,
+    other_scores: Table | None = None,
     config: Config | None = None,
 ) -> Results:
     """Curves by [seed][epoch], and each seed's lines and onsets, as plain lists and dictionaries.
 
-    scores     what `evaluate` returned, by [seed][epoch]
-    answers    what `ask` returned, likewise
-    familiar   what `evaluate` returned for the `familiarity` observer
-    config     the settings, for the record
+    scores         what `evaluate` returned, by [seed][epoch]
+    answers        what `ask` returned, likewise
+    other_scores   what `evaluate` returned for the other scenes, likewise
+    config         the settings, for the record
     """
     epochs = list(range(len(scores[0])))
     _require(len(epochs) > 3, "a line and its error need epochs 0 to 3, at least")
-    rules = {name: _analyse_rule(name, scores) for name in RULES}
-    results: Results = {"version": __version__, "epochs": epochs, "rules": rules}
+    results: Results = {"version": __version__, "epochs": epochs, "rules": _analyse_rules(scores)}
 
+    if other_scores:
+        results["other_scenes"] = _analyse_rules(other_scores)
     if answers:
         falls = _column(answers, "falls")
         results["predictions"] = {
@@ -1709,29 +1764,35 @@ def analyse(
             "truth": answers[0][0]["truth"],
             **{key: _column(answers, key) for key in ("draws_block", "draws_gap", "theory")},
         }
-    if familiar:
-        results["familiarity"] = familiar
     if config:
         results["config"] = asdict(config)
     return _plain(results)
 
 
-def _analyse_rule(name: str, scores: Table) -> Results:
-    rule: Results = {key: _column(_column(scores, name), key) for key in _SCORES}
-    fits = [regress(curve) for curve in rule["delta_kl"]]
-    both = np.minimum(rule["accuracy"], rule["control_accuracy"])  # either alone can be fooled
-    return rule | {
-        "months": RULES[name].months,
-        "slope": [fit.slope for fit in fits],
-        "stderr": [fit.stderr for fit in fits],
-        "p": [fit.pvalue for fit in fits],
-        "onset": [_onset(curve) for curve in both],
-        "control_onset": [_onset(curve) for curve in rule["control_accuracy"]],
-        "learned": both[:, -1] >= PASS,
-    }
+def _analyse_rules(scores: Table) -> Results:
+    rules = {}
+    for name in scores[0][0]:
+        curves = _column(scores, name)
+        delta_kl = _column(curves, "delta_kl")
+        accuracy = _column(curves, "accuracy")
+        control = _column(curves, "control_accuracy")
+
+        fits = [regress(curve) for curve in delta_kl]
+        both = np.minimum(accuracy, control)  # either alone can be fooled
+        rules[name] = {
+            "months": RULES[name].months,
+            "delta_kl": delta_kl,
+            "accuracy": accuracy,
+            "control_accuracy": control,
+            "slope": [fit.slope for fit in fits],
+            "stderr": [fit.stderr for fit in fits],
+            "onset": [_onset(curve) for curve in both],
+            "learned": both[:, -1] >= PASS,
+        }
+    return rules
 
 
-def _column(table: Table, key: str) -> list[list[Any]]:
+def _column(table: Table, key: str) -> list[list]:
     """One entry of each dictionary, still by [seed][epoch]."""
     return [[snapshot[key] for snapshot in seed] for seed in table]
 
@@ -1755,51 +1816,71 @@ def _margin(samples: Any) -> float:
     return scipy.stats.t.ppf(0.975, len(samples) - 1) * scipy.stats.sem(samples)
 
 
-def _seeds_in_order(rules: Results, measure: str) -> int:
-    """How many seeds have the babies' order, without a tie or a rule that never comes."""
-    by_age = sorted(rules.values(), key=lambda rule: rule["months"])
-    times = np.array([rule[measure] for rule in by_age], dtype=float)  # (rules, seeds)
+def _in_order(rules: Results, measure: str) -> Array:
+    """For each seed: does every rule come strictly before all those that babies learn later?"""
+    months = np.array([rule["months"] for rule in rules.values()])
+    times = np.array([rule[measure] for rule in rules.values()], dtype=float)  # (rules, seeds)
     if measure == "slope":
         times = -times  # steeper counts as earlier
-    return np.all(times[:-1] < times[1:], axis=0).sum()
+
+    # Every pair of rules of different ages. An onset that never came is NaN, which is in no order.
+    earlier, later = np.nonzero(months[:, None] < months)
+    return np.all(times[earlier] < times[later], axis=0)
 
 
 _HEADINGS = """\
-A slope is the growth of extra surprise if the block stays, in nats an epoch.
-+/- is a 95% interval over seeds, or for one seed the line's standard error.
-Accuracy is how often staying surprises more than falling, and control how often
-it surprises more than a lawful stay. An onset is when both came to pass.
+A slope is how fast the extra surprise at a block that fails to fall grows, in
+nats an epoch. Its +/- is a 95% interval over networks, or a lone network's
+standard error. The lead compares contact and type with overlap and shape.
+An onset is the epoch at which a network came to pass a rule.
 
-rule     months   slope     +/-  paper accuracy control  onsets"""
+                                       usual scenes         other scenes"""
+
+_THEORIES_HEADING = """
+Asked what falls, a baby goes from the theory 'stays' (nothing falls) through
+the four rules. 'middle' is a shortcut that no baby takes. Network by network:"""
 
 
 def summarise(results: Results) -> str:
-    """What `analyse` found, on one screen."""
-    rules = results["rules"]
-    learned = np.all([rule["learned"] for rule in rules.values()], axis=0)  # (seeds,)
-
+    """What `analyse` found, in a table."""
+    usual = _findings(results["rules"])
+    other = _findings(results["other_scenes"]) if results.get("other_scenes") else {}
     lines = [_HEADINGS]
-    for name, rule in rules.items():
-        error = _margin(rule["slope"]) if len(learned) > 1 else rule["stderr"][0] or 0
-        accuracy = np.mean(rule["accuracy"], axis=0)[-1]
-        control = np.mean(rule["control_accuracy"], axis=0)[-1]
-        lines.append(
-            f"{name:8} {rule['months']:6g} {np.mean(rule['slope']):7.3g} {error:7.2g} "
-            f"{PAPER_SLOPES.get(name, '-'):>6} {accuracy:8.2f} {control:7.2f}  {rule['onset']}"
-        )
-
-    lines.append(f"\n{learned.sum()} of {len(learned)} networks end with every rule at {PASS}.")
-    counts = [f"{_seeds_in_order(rules, key)} by {key}" for key in _MEASURES]
-    lines.append(f"In the babies' order: {', '.join(counts)}.")
-
-    if familiar := results.get("familiarity"):
-        ranked = sorted(familiar, key=lambda name: -familiar[name]["delta_kl"])
-        lines.append(f"Familiarity, with no physics, ranks the rules: {', '.join(ranked)}.")
+    for label in usual:
+        lines.append(f"{label:38} {usual[label]:20} {other.get(label, '')}")
 
     if predictions := results.get("predictions"):
-        lines.append("\nAsked what happens next, a baby holds stays, then each rule as a theory.")
-        lines += [_life_story(predictions, i) for i in range(len(learned))]
+        lines.append(_THEORIES_HEADING)
+        lines += [_life_story(predictions, i) for i in range(len(predictions["theory"]))]
     return "\n".join(lines)
+
+
+def _findings(rules: Results) -> dict[str, str]:
+    """One column of that table, by the label of each row."""
+    rows, slopes = {}, {}
+    for name, rule in rules.items():
+        slopes[name] = np.mean(rule["slope"])
+        error = _margin(rule["slope"]) if len(rule["slope"]) > 1 else rule["stderr"][0] or 0
+        rows[f"slope of {name}"] = f"{slopes[name]:.3g} +/- {error:.2g}"
+
+    if slopes.keys() >= {"contact", "type", "overlap", "shape"}:  # unless you took a rule away
+        early = slopes["contact"] + slopes["type"]
+        late = slopes["overlap"] + slopes["shape"]
+        lead = f"{early / late:.1f} times as steep" if late > 0 else "undefined"
+        rows["lead of the two early rules"] = lead
+
+    for name, rule in rules.items():
+        onsets = " ".join(map(str, rule["onset"])).replace("None", "never")
+        rows[f"onset of {name} (babies: {rule['months']} months)"] = onsets
+
+    counts = {
+        "slopes in the babies' order": _in_order(rules, "slope"),
+        "onsets in the babies' order": _in_order(rules, "onset"),
+        "pass every rule at the end": np.all([rule["learned"] for rule in rules.values()], axis=0),
+    }
+    for label, yes in counts.items():
+        rows[label] = f"{sum(yes)} of {len(yes)} networks"
+    return rows
 
 
 def _life_story(predictions: Results, i: int) -> str:
@@ -1810,10 +1891,10 @@ def _life_story(predictions: Results, i: int) -> str:
         if abs(predictions["falls"][name][i][-1] - truth) > TOLERANCE:
             wrong.append(name)
 
-    ending = f"wrong about {', '.join(wrong) or 'nothing'}"
+    ending = f"is wrong about the scenes {wrong}" if wrong else "gets every scene right"
     if not predictions["draws_block"][i][-1]:
-        ending = "drawing no block"
-    return f"A network held {' then '.join(held) or 'no theory'}, and ends {ending}."
+        ending = "draws no block"
+    return f"  {' then '.join(map(repr, held)) or 'no theory fits'}; at the end it {ending}"
 
 
 # Appendix: you may skip it ########################################################################
@@ -1834,40 +1915,20 @@ def _our_style() -> Iterator[None]:
 
 
 @_our_style()
-def plot(results: Results, models: Any = None, gif: Path | None = None) -> dict[str, Figure]:
-    """The figures of `analyse`'s results, by name. One seed's `models`, by epoch, add videos."""
-    rules = results["rules"]
-    figures = {"delta_kl": _delta_kl_figure(rules), "accuracy": _accuracy_figure(rules)}
+def plot(results: Results) -> dict[str, Figure]:
+    """The figures of `analyse`'s results, by name."""
+    figures = {"accuracy": _accuracy_figure(results["rules"])}
+    figures["delta_kl"], ax = plt.subplots(figsize=(8, 5))
+    _delta_kl_panel(ax, results["rules"])
+    if results.get("other_scenes"):
+        figures["other_scenes"] = _other_scenes_figure(results)
     if "predictions" in results:
         figures["development"] = _development_figure(results["predictions"])
-    if "losses" in results:
-        figures["loss"], ax = plt.subplots()
-        _seed_curves(ax, results["losses"])
-        ax.set(ylabel="loss per clip (nats; faint: each seed)", yscale="log")
-        ax.legend()
-
-    if models:
-        ages = _four_ages(results)
-        stimuli = make_stimuli(1)
-        for name in RULES:
-            figures[f"surprise_{name}"] = _surprise_figure(models[ages[-1]], stimuli, name)
-
-        truth = draw(film(sample_scenes(1, ranges=LOPSIDED)))
-        videos = {"what really\nhappens": truth}
-        for epoch in ages:
-            videos[f"imagined at\nepoch {epoch}"] = models[epoch].predict(truth[:, :RELEASE])
-        figures["imagination"] = show(videos, gif)
     return figures
 
 
-def _four_ages(results: Results) -> list[int]:
-    """Epochs up to the last. Most happens early, so they are about even on a log scale."""
-    return [round(results["epochs"][-1] ** power) for power in (0.3, 0.5, 0.7, 1)]
-
-
-def _delta_kl_figure(rules: Results) -> Figure:
+def _delta_kl_panel(ax: Axes, rules: Results) -> None:
     """The paper's Fig. 3, for the mean over seeds."""
-    figure, ax = plt.subplots(figsize=(8, 5))
     for name, colour in zip(rules, itertools.cycle(_COLOURS)):
         curves = np.array(rules[name]["delta_kl"])
         ax.plot(curves.T, color=colour, alpha=0.25, linewidth=0.6)
@@ -1887,51 +1948,55 @@ def _delta_kl_figure(rules: Results) -> Figure:
             ax.errorbar(epochs.mean(), points.mean(), _margin(points), fmt="o", color=colour)
 
     ax.set(xlabel="epoch", ylabel="extra surprise if the block stays (delta KL, nats)")
-    ax.set_title("OLS fits and binned epochs, with 95% intervals (faint: each seed)")
+    ax.set_title("Fitted lines and binned epochs, with 95% intervals (faint: each seed)")
     ax.legend()
+
+
+def _other_scenes_figure(results: Results) -> Figure:
+    """That figure for each set of scenes, on one scale, under pictures of the scenes."""
+    figure, axes = plt.subplots(2, 2, sharey="row", height_ratios=[1, 3], figsize=(12, 7))
+    figure.suptitle(
+        "The same networks, tested on the same four rules. Each picture shows a block as it is let "
+        "go, and faintly, a moment later.\nBabies learn the rules from left to right. The "
+        "paper takes the steepest line for the rule that a network learned first."
+    )
+    _half(axes[:, 0], "The usual scenes", results["rules"], make_stimuli(1))
+    _half(axes[:, 1], "Other scenes", results["other_scenes"], make_other_stimuli(1))
     return figure
+
+
+def _half(axes: Array, title: str, rules: Results, stimuli: dict[str, Clips]) -> None:
+    top, bottom = axes
+    videos = torch.cat([draw(stimuli[f"{name}_expected"]) for name in rules])
+    _strip(top, torch.lerp(videos[:, 0], videos[:, FRAMES // 2], 0.3), "")
+    top.set_xticks((np.arange(len(rules)) + 0.5) * (PIXELS + 2), list(rules))  # under each picture
+    top.set_title(title, weight="bold")
+    _delta_kl_panel(bottom, rules)
 
 
 def _accuracy_figure(rules: Results) -> Figure:
     figure, (left, right) = plt.subplots(1, 2, sharey=True, figsize=(11, 4.5))
     for ax, key, rival in ((left, "accuracy", "expected"), (right, "control_accuracy", "control")):
-        _seed_curves(ax, {name: rules[name][key] for name in rules})
+        for name, colour in zip(rules, itertools.cycle(_COLOURS)):
+            ax.plot(np.mean(rules[name][key], axis=0), color=colour, label=name)
         ax.axhline(PASS, color="black", linestyle="--", label="pass mark")
-        ax.set_title(f"Violated surprises more than {rival}")
-    left.set(ylabel="share of probes (0.5 is chance; faint: each seed)", ylim=(-0.02, 1.02))
+        ax.set(title=f"Violated surprises more than {rival}", xlabel="epoch")
+    left.set(ylabel="share of probes, over all seeds (0.5 is chance)")
     right.legend()
     return figure
 
 
-def _seed_curves(ax: Axes, curves_by_label: Results) -> None:
-    """For each label, its curves [seed][epoch] faintly, and their mean."""
-    for label, colour in zip(curves_by_label, itertools.cycle(_COLOURS)):
-        curves = np.array(curves_by_label[label], dtype=float)
-        ax.plot(curves.T, color=colour, alpha=0.25, linewidth=0.6)
-        ax.plot(curves.mean(axis=0), color=colour, label=label)
-    ax.set_xlabel("epoch")
-
-
 def _development_figure(predictions: Results) -> Figure:
-    """How often each snapshot expects a fall, and which theory that makes."""
-    figure, (top, bottom) = plt.subplots(2, sharex=True, figsize=(10, 6))
+    """How often the snapshots expect a fall in each problem, for the mean over seeds."""
+    figure, ax = plt.subplots(figsize=(10, 4))
     fog = np.logical_not(predictions["draws_block"])  # these snapshots are left out of the means
     for name, colour in zip(predictions["falls"], itertools.cycle(_COLOURS)):
         falls = np.ma.array(predictions["falls"][name], mask=fog).mean(axis=0)
-        top.plot(falls, "-" if predictions["truth"][name] else "--", color=colour, label=name)
-    gap = np.ma.array(predictions["draws_gap"], mask=fog).mean(axis=0)
-    top.fill_between(range(len(gap)), gap, color="0.88", label="draws the gap")
-    top.set(title="How often it imagines a fall, once it draws the block", ylabel="share of scenes")
-    top.legend(title="dashed: should stay", bbox_to_anchor=(1, 1))
+        ax.plot(falls, "-" if predictions["truth"][name] else "--", color=colour, label=name)
 
-    # Each theory is a step of a staircase, on which each seed has a lane.
-    steps = sorted(THEORIES, key=lambda name: name in ("stays", *RULES))  # rivals at the bottom
-    for lane, theories in zip(np.linspace(-0.4, 0.4, len(fog) + 2)[1:], predictions["theory"]):
-        bottom.plot([steps.index(name) + lane if name else np.nan for name in theories], "k.-")
-    bottom.set_yticks(range(len(steps)), steps)
-    bottom.set_title("The theory that fits, if any: a line for each seed")
-    bottom.set(xlabel="epoch", ylabel="a baby climbs from stays →", xlim=0, ylim=(-1, len(steps)))
-    bottom.grid(axis="y")
+    ax.set_title("How often it imagines a fall, once it draws the block")
+    ax.set(xlabel="epoch", ylabel="share of scenes", xlim=0)
+    ax.legend(title="dashed: should stay", bbox_to_anchor=(1, 1))
     return figure
 
 
@@ -1945,8 +2010,8 @@ def _surprise_figure(model: RSSM, stimuli: dict[str, Clips], name: str) -> Figur
         top.plot(range(first, FRAMES), surprise, "o-", color=colour, label=kind)
         _strip(ax, video[0, first:], kind)
 
-    held = draw(stimuli[f"{name}_violated"])[:, :RELEASE]
-    _strip(rows[-1], model.predict(held)[0, first:], "imagined")
+    imagined = model.imagine(draw(stimuli[f"{name}_violated"]), RELEASE)
+    _strip(rows[-1], imagined[0, first:], "imagined")
 
     top.axvline(RELEASE - 0.5, color="gray", linestyle=":", label="the block is let go")
     top.set(title=name, xlabel="frame", ylabel="surprise (nats)")
@@ -1997,47 +2062,61 @@ def _strip(ax: Axes, video: Tensor, label: str) -> None:
 # those that you trust: before version 2.10, torch could be made to run code from a file.
 #
 #     config.json           the settings; the `format`, the `version`, and a checksum of the `code`
-#     seed-N/epoch-000.pt   a snapshot an epoch: `model`, `train_loss` and `val_loss`
+#     seed-N/epoch-000.pt   a snapshot an epoch: `model`, `train_loss`, `val_loss`, and its `origin`
 #     seed-N/resume.pt      the optimiser's state, until the seed is finished
 #     results.json          what `analyse` returns, and the `losses`
 #     surprise.csv          seed,epoch,rule,pair,expected,violated,control; a pair is a probe
 #     figures/              the pictures, with the first seed's network in the videos
 
-FORMAT = 5
+FORMAT = 6
 _OLD_DEFAULTS = {"recipe": "plain", "stills": 0, "hovering": 0}  # before formats 2, 3 and 4
 _SOURCE = Path(__file__).read_text(encoding="utf-8")  # as it was when imported
+_SHIPPED = 1748454792  # the `_checksum` of this release, before anyone has edited it
 
 
 class Run:
-    """A run folder. It refuses to open under an edited Part I, or with settings not its own."""
+    """A run folder. It opens only under the code that trained it, and with its own settings."""
 
     def __init__(self, out: str | Path, **settings: Any) -> None:
         self.out = Path(out).expanduser()
-        self.record, self.config = _read_config(self.out)
+        path = self.out / "config.json"
+        _require(path.exists(), f"there is no {path}: `train` into a new or empty --out")
+        try:
+            record = json.loads(path.read_bytes())
+            _require("free_nats" in record, "it is another program's")
+            _require(record["format"] <= FORMAT, "its format is newer than this dev_sgd.py")
+            self.record = asdict(Config()) | _OLD_DEFAULTS | record  # a new setting has its default
+            self.config = Config(**{name: self.record[name] for name in asdict(Config())})
+        except (ValueError, TypeError, KeyError) as error:
+            raise UserError(f"cannot use {path} as a run's settings: {error!r:.150}") from None
 
         settings.pop("seeds", None)  # any seed may join a run
         other = [name for name in settings if settings[name] != self.record[name]]
         flags = " ".join(f"{_flag(name)} {self.record[name]}" for name in other)
         _require(not flags, f"{out} was made with {flags}: add those flags, or use a new --out")
 
-        path, code = self.out / "config.json", _checksum()
-        if self.record.get("version") == __version__:
-            message = f"Part I of dev_sgd.py was edited after {out} was trained: use a new --out"
-            by_hand = f'if you know that the edit is harmless, set "code" to {code} in {path}'
-            _require(self.record.get("code") == code, f"{message}, or, {by_hand}")
-        elif os.access(self.out, os.W_OK):  # another release is no edit; guard it from now on
-            _write(path, _json(self.record | {"version": __version__, "code": code}))
+        # Every release trains alike, so another release's folder counts as trained by our code.
+        is_ours = record.get("version") == __version__
+        code = record.get("code") if is_ours else _SHIPPED
+        advice = "undo the edit, or use a new --out"
+        _require(code == _checksum(), f"the code that trained {out} was edited since: {advice}")
 
     def model(self, seed: int, epoch: int = -1) -> RSSM:
         """A snapshot as a network on the CPU; by default the last that there is."""
-        last = _reached(self.out).get(seed, -1)
-        _require(-last - 1 <= epoch <= last, f"{self.out} has no epoch {epoch} of seed {seed}")
+        last = self.last_epoch(seed)
+        if epoch < 0:  # counted from the end, as in a list
+            epoch += last + 1
+        _require(0 <= epoch <= last, f"seed {seed} of {self.out} has no such epoch")
         model = make_model(self.config, seed, "cpu")
-        model.load_state_dict(_load(self.snapshot(seed, epoch % (last + 1)))["model"])
+        model.load_state_dict(self.load(self.snapshot(seed, epoch))["model"])
         return model
 
     def snapshot(self, seed: int, epoch: int) -> Path:
         return self.out / f"seed-{seed}/epoch-{epoch:03}.pt"
+
+    def last_epoch(self, seed: int) -> int:
+        """Of the seed's snapshots, or -1 if it has none."""
+        return max(_numbered(self.out / f"seed-{seed}", "epoch-"), default=-1)
 
     def scenes(self) -> Array:
         """The training scenes."""
@@ -2046,34 +2125,41 @@ class Run:
             return scenes[_deck(len(scenes)).argsort().numpy()]
         return scenes
 
+    def save(self, path: Path, **content: Any) -> None:
+        buffer = io.BytesIO()
+        torch.save(content | {"origin": self._origin(path)}, buffer)
+        _write(path, buffer.getvalue())
 
-def _read_config(out: Path) -> tuple[Results, Config]:
-    path = out / "config.json"
-    _require(path.exists(), f"there is no {path}: `train` into a new or empty --out")
-    try:
-        record = json.loads(path.read_bytes())
-        _require("free_nats" in record, "it is another program's")
-        _require(record["format"] <= FORMAT, "its format is newer than this dev_sgd.py")
-        record = asdict(Config()) | _OLD_DEFAULTS | record  # a setting that you add has its default
-        return record, Config(**{name: record[name] for name in asdict(Config())})
-    except (ValueError, TypeError, KeyError) as error:
-        raise UserError(f"cannot use {path} as a run's settings: {error!r:.150}") from None
+    def load(self, path: Path) -> Results:
+        advice = "restore it, or move its folder away to train that seed again"
+        try:
+            _require(zipfile.ZipFile(path).testzip() is None, "a flipped bit")  # torch misses it
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:  # damage can show as an error of any class
+            raise UserError(f"{path} is missing or damaged ({error!r:.60}): {advice}") from None
+
+        ours = self._origin(path)
+        for name, value in saved.get("origin", {}).items():  # before format 6, files have none
+            _require(
+                value == ours.get(name), f"{path} is from elsewhere ({name} {value}): {advice}"
+            )
+        return saved
+
+    def _origin(self, path: Path) -> Results:
+        """A file names its seed, settings and code, so that one copied in from elsewhere shows."""
+        return self.record | {"seeds": path.parent.name}
 
 
-def _reached(out: Path) -> dict[int, int]:
-    """The seeds that have snapshots, each with its latest epoch."""
-    names = " ".join(path.relative_to(out).as_posix() for path in out.glob("seed-*/*.pt"))
-    found = re.findall(r"seed-(\d+)/epoch-(\d+)\.pt", names)
-    return dict(sorted((int(seed), int(epoch)) for seed, epoch in found))
+def _numbered(folder: Path, prefix: str) -> list[int]:
+    """The numbers in names such as seed-3 or epoch-012.pt, in order."""
+    endings = [path.stem.removeprefix(prefix) for path in folder.glob(f"{prefix}*")]
+    return sorted(int(ending) for ending in endings if ending.isdecimal())
 
 
 def _checksum() -> int:
-    """Of Part I's code, without its docstrings, comments and blank lines."""
-    above_part_two = re.split(r"(?m)^# Part II\b.*###", _SOURCE)[0]
-    part_one = re.split(r"(?m)^# Part I\b.*###", above_part_two)[-1]
-
+    """Of the code that trains, without its docstrings, comments and blank lines."""
     # The pattern's brackets put back a plain string, in which # begins no comment.
-    code = re.sub(r'(?s)""".*?"""|#[^\n]*|("[^"\n]*"|\'[^\'\n]*\')', r"\1", part_one)
+    code = re.sub(r'(?s)""".*?"""|#[^\n]*|("[^"\n]*"|\'[^\'\n]*\')', r"\1", _training_code())
     lines = [line.rstrip() for line in code.splitlines() if line.strip()]
 
     # A notebook can set a number such as GRAVITY without touching the file, so values count too.
@@ -2082,14 +2168,41 @@ def _checksum() -> int:
     return zlib.crc32(repr([*lines, *filter(np.isscalar, constants), *world]).encode())
 
 
+def _training_code() -> str:
+    """The statements that training needs, wherever in this file they stand."""
+    lines = _SOURCE.split("\n")
+    statements = ast.parse(_SOURCE).body
+
+    # Begin with these functions. Take each statement that is about one of them, as its first words
+    # tell. Whatever names it uses are needed too, so they join the list that we are going through.
+    needed = ["training_scenes", "film", "make_model", "make_optimizer", "develop"]
+    code = ""
+    for name in needed:
+        for above, statement in itertools.pairwise(statements):
+            if re.match(rf"[\w, ]*\b{name}\b", lines[statement.lineno - 1]):
+                text = "\n".join(lines[above.end_lineno : statement.end_lineno])
+                if name == "Config":  # a run's settings are on record, whatever the defaults become
+                    text = re.sub(r"\n    \w+: .*", "", text)
+                code += f"{text}\n"
+
+                used = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
+                needed += sorted(used.difference(needed, ["_ALLOWED"]))  # limits train nothing
+    return code
+
+
 def _lock(folder: Path, patience: float = 0) -> closing:
-    """For `with`: be a folder's only writer. SQLite's lock works anywhere, and dies with us."""
+    """For `with`: be a folder's only writer. SQLite's lock is portable, and dies with us."""
     folder.mkdir(parents=True, exist_ok=True)
+    path = folder / ".lock"
+    path.touch()  # if the disk is read-only, the system says so more plainly than SQLite
     try:
-        lock = sqlite3.connect(folder / ".lock", patience)
+        lock = sqlite3.connect(path, timeout=patience)
         lock.execute("BEGIN EXCLUSIVE")
     except sqlite3.Error as error:
-        raise UserError(f"is another process at work in {folder}? ({error})") from None
+        _require("locked" not in str(error), f"another process is at work in {folder}")
+        raise UserError(
+            f"the disk of {folder} gives no lock ({error}): try a local --out"
+        ) from None
     return closing(lock)
 
 
@@ -2108,21 +2221,6 @@ def _json(content: Results) -> bytes:
     return json.dumps(content, indent=1).encode()
 
 
-def _save(path: Path, **content: Any) -> None:
-    buffer = io.BytesIO()
-    torch.save(content, buffer)
-    _write(path, buffer.getvalue())
-
-
-def _load(path: Path) -> Results:
-    try:
-        _require(zipfile.ZipFile(path).testzip() is None, "a flipped bit")  # torch would miss it
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # damage can show as an error of any class
-        advice = "restore it, or move its folder away to train that seed again"
-        raise UserError(f"{path} is missing or damaged ({error!r:.60}): {advice}") from None
-
-
 # ==== 14. Train and report ========================================================================
 # The two halves of `experiment`, with a run folder between them. A stopped `train` goes on from its
 # last snapshot: on a CPU to the very same weights, whereas a card's sums vary in their last digits.
@@ -2131,78 +2229,73 @@ def _load(path: Path) -> Results:
 
 def train(out: Path, config: Config, device: str) -> None:
     """Save a snapshot an epoch, for whichever of the config's seeds are not finished."""
-    make_stimuli(config.probes)  # a senseless rule is refused now, and not after training
-    with ExitStack() as locks:
-        run = _begin(out, config, locks)
-        print(f"filming the world, to train on {device}", flush=True)
-        clips = film(run.scenes()).to(device)
+    if not any(out.glob("[!.]*")):  # a folder that holds anything must be a run already
+        _begin(out, config, device)
+    run = Run(out, **asdict(config))
+    print(f"filming the world, to train on {device}", flush=True)
+    clips = film(run.scenes())
 
-        # First weights come from torch's global numbers, so the threads must not make the models.
-        models = {seed: make_model(config, seed, device) for seed in config.seeds}
+    # First weights come from torch's global numbers, so the threads must not make the models.
+    models = {seed: make_model(config, seed, device) for seed in config.seeds}
 
-        def stop(*_: Any) -> None:
-            raise CancelledError
+    def stop(*_: Any) -> None:
+        raise CancelledError
 
-        # A thread a seed, however few the cores, so that five seeds on two cores end together.
-        with _threads(len(models), config, device) as pool:
-            try:
-                jobs = {pool.submit(_train_seed, run, seed, models[seed], clips) for seed in models}
-                while jobs:
-                    done, jobs = wait(jobs, timeout=0.1)  # a wait with no end can miss Ctrl-C
-                    for job in done:
-                        job.result()  # or raise its error
-            finally:
-                # A thread cannot be killed. So after an error or Ctrl-C, we make each network raise
-                # an error of its own at its next frame.
-                for model in models.values():
-                    model.gru.register_forward_pre_hook(stop)
-
-
-def _begin(out: Path, config: Config, locks: ExitStack) -> Run:
-    """Open a folder, and lock our seeds. It takes new settings or code only if it holds no work."""
-    # A folder that holds anything must be a run: `_read_config` refuses it otherwise.
-    stills = any(out.glob("[!.]*")) and _read_config(out)[1].stills
-    with _lock(out, patience=30):
+    # A thread a seed, however few the cores, so that five seeds on two cores end together.
+    with cpu_settings(config), _threads(len(models), config, device) as pool:
         try:
-            Run(out, **asdict(config))
-        except UserError:
-            # Epoch 0 counts as work only if stills have trained it.
-            no_work = {"config.json"} if stills else {"config.json", "epoch-000.pt", "resume.pt"}
-            if {path.name for path in out.rglob("[!.]*") if path.is_file()} - no_work:
-                raise
-            for folder in filter(Path.is_dir, out.glob("seed-*")):
-                with _lock(folder):  # unless its first epoch is under way
-                    (folder / "epoch-000.pt").unlink(missing_ok=True)
+            jobs = {pool.submit(_train_seed, run, seed, models[seed], clips) for seed in models}
+            while jobs:
+                done, jobs = wait(jobs, timeout=0.1)  # a wait with no end can miss Ctrl-C
+                for job in done:
+                    job.result()  # or raise its error
+        finally:
+            # A thread cannot be killed. So after an error or Ctrl-C, we make each network raise an
+            # error of its own as soon as it uses any layer.
+            for model in models.values():
+                for layer in model.modules():
+                    layer.register_forward_pre_hook(stop)
+
+
+def _begin(out: Path, config: Config, device: str) -> None:
+    """Write a new run's settings, which are never changed."""
+    # A slip in your edit must show now, before the folder is tied to it. So we first rehearse the
+    # paper in three harmless steps, without printing.
+    stills = min(config.stills, 1)
+    short = replace(
+        config, epochs=3, train_size=config.batch_size, stills=stills, lr=1e-9, probes=2
+    )
+    with redirect_stdout(None):
+        replicate(short, device=device)
+
+    with _lock(out, patience=30):
+        if not (out / "config.json").exists():  # another process may have been quicker
             record = {"format": FORMAT, "version": __version__, "code": _checksum()}
             _write(out / "config.json", _json(record | asdict(config)))
-
-        for seed in config.seeds:
-            locks.enter_context(_lock(out / f"seed-{seed}"))
-        return Run(out)
 
 
 def _train_seed(run: Run, seed: int, model: RSSM, clips: Clips) -> None:
     config, resume = run.config, run.out / f"seed-{seed}/resume.pt"
-    last = _reached(run.out).get(seed, -1)
-    if last == config.epochs:
-        print(f"seed {seed} is already trained\n", end="")
-        return
+    with _lock(resume.parent):
+        last = run.last_epoch(seed)
+        if last == config.epochs:
+            print(f"seed {seed} is already trained\n", end="")
+            return
 
-    # Go on from the epoch in resume.pt. Up to epoch 1 that file may be missing, so there we go on
-    # from epoch 0, whose optimiser is new, or from -1 if there is no snapshot.
-    optimizer = make_optimizer(model, config)
-    saved: Any = _load(resume) if last > 1 else {"epoch": min(last, 0), "state": {}}
-    for epoch in range(saved["epoch"] + 1):  # a damaged one is named now, and not hours later
-        model.load_state_dict(_load(run.snapshot(seed, epoch))["model"])
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
+        # Go on from the epoch in resume.pt. Up to epoch 1 that file may be missing, so there we go
+        # on from epoch 0, whose optimiser is new, or from -1 if there is no snapshot.
+        optimizer = make_optimizer(model, config)
+        saved: Any = run.load(resume) if last > 1 else {"epoch": min(last, 0), "state": {}}
+        for epoch in range(saved["epoch"] + 1):  # a damaged one is named now, and not hours later
+            model.load_state_dict(run.load(run.snapshot(seed, epoch))["model"])
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
 
-    held_out = film(_everyday_scenes(config.val_size, config, _VALIDATION)).to(_device(model))
-    for epoch, loss in develop(model, optimizer, clips, config, seed, saved["epoch"] + 1):
-        weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
-        val_loss = _validate(model, held_out, config)
-        _save(run.snapshot(seed, epoch), model=weights, train_loss=loss, val_loss=val_loss)
-        _save(resume, epoch=epoch, state=optimizer.state_dict()["state"])
-    resume.unlink()
+        held_out = film(_everyday_scenes(config.val_size, config, _VALIDATION)).to(_device(model))
+        for epoch, loss in develop(model, optimizer, clips, config, seed, saved["epoch"] + 1):
+            path, val_loss = run.snapshot(seed, epoch), _validate(model, held_out, config)
+            run.save(path, model=model.state_dict(), train_loss=loss, val_loss=val_loss)
+            run.save(resume, epoch=epoch, state=optimizer.state_dict()["state"])
+        resume.unlink()
 
 
 @torch.no_grad()
@@ -2220,32 +2313,35 @@ def _threads(wanted: int, config: Config, device: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(wanted, 8) if side_by_side else 1)
 
 
-def report(run: Run, device: str) -> None:
+def report(run: Run, device: str, seeds: Sequence[int] = ()) -> None:
     """Test the finished seeds afresh; if there is none, the others, as far as all have come."""
-    reached = {seed: epoch for seed, epoch in _reached(run.out).items() if epoch >= 3}
-    _require(reached, f"no seed of {run.out} has 3 epochs yet: `train` first")
-    seeds = [seed for seed in reached if reached[seed] == run.config.epochs] or list(reached)
+    reached = {seed: run.last_epoch(seed) for seed in seeds or _numbered(run.out, "seed-")}
+    finished = [seed for seed in reached if reached[seed] == run.config.epochs]
+    seeds = finished or [seed for seed in reached if reached[seed] >= 3]
+    _require(seeds, f"no such seed of {run.out} has 3 epochs yet: `train` first")
     epochs = range(min(reached[seed] for seed in seeds) + 1)
     config = replace(run.config, seeds=tuple(seeds))
-    stimuli, questions = make_stimuli(config.probes), make_questions()
+    test = _make_test(config.probes, device)
 
-    def test(seed: int, epoch: int) -> Results:
-        model = run.model(seed, epoch).to(device)
-        tests = {"scores": evaluate(model.surprise, stimuli), "ask": ask(model.predict, questions)}
-        return _load(run.snapshot(seed, epoch)) | tests | {"model": None}  # losses, but no weights
+    def test_snapshot(seed: int, epoch: int) -> Results:
+        row = test(run.model(seed, epoch).to(device))
+        saved = run.load(run.snapshot(seed, epoch))
+        row["train_loss"] = saved["train_loss"]
+        row["val_loss"] = saved["val_loss"]
+        return row
 
     table = []
     with _threads(torch.get_num_threads(), config, device) as pool, cpu_settings(config):
         for seed in seeds:
             print(f"testing seed {seed}, to epoch {epochs[-1]} of {config.epochs}", flush=True)
-            table.append(list(pool.map(test, itertools.repeat(seed), epochs)))
+            table.append(list(pool.map(test_snapshot, itertools.repeat(seed), epochs)))
 
-    scenes = run.scenes()
-    sample = film(scenes[_deck(len(scenes))[:_SAMPLE].numpy()])  # all that `familiarity` reads
-    scores = _column(table, "scores")
-    results = analyse(scores, _column(table, "ask"), evaluate(familiarity(sample), stimuli), config)
+    scores = _column(table, "usual")
+    results = analyse(scores, _column(table, "ask"), _column(table, "other"), config)
     results["losses"] = _plain({key: _column(table, key) for key in ("train_loss", "val_loss")})
     print(f"\n{summarise(results)}\n", flush=True)
+    for seed in reached.keys() - seeds:
+        print(f"Seed {seed} is left out, because it is not finished.")
 
     with _lock(run.out, patience=30):
         _replace_numbers(run.out / "results.json", _json(results))
@@ -2254,30 +2350,46 @@ def report(run: Run, device: str) -> None:
     print("The figures are in", run.out / "figures")
 
 
-def _csv(seeds: list[int], scores: Table) -> bytes:
+def _csv(seeds: Sequence[int], scores: Table) -> bytes:
     text = io.StringIO()
     rows = csv.writer(text, lineterminator="\n")
     rows.writerow(["seed", "epoch", "rule", "pair", *KINDS])
     for seed, life in zip(seeds, scores):
-        for epoch, name in itertools.product(range(len(life)), RULES):
-            for pair, surprise in enumerate(life[epoch][name]["surprise"]):
-                rows.writerow([seed, epoch, name, pair, *surprise.round(6)])
+        for epoch, rules in enumerate(life):
+            for name in rules:
+                for pair, surprise in enumerate(rules[name]["surprise"]):
+                    rows.writerow([seed, epoch, name, pair, *surprise.round(6)])
     return text.getvalue().encode()
 
 
 def _replace_numbers(path: Path, data: bytes) -> None:
     """Other numbers stay, as in results-1a2b3c4d.json: their snapshots or code may be gone."""
-    earlier = path.read_bytes() if path.exists() else data
-    if earlier != data:
+    if path.exists():
+        earlier = path.read_bytes()
+        if earlier == data:  # then leave it alone: someone may have it open
+            return
         _write(path.with_stem(f"{path.stem}-{zlib.crc32(earlier):08x}"), earlier)
     _write(path, data)
 
 
 @_our_style()
 def _write_figures(run: Run, seed: int, results: Results) -> None:
-    models = {epoch: run.model(seed, epoch) for epoch in _four_ages(results)}
+    """Those of the results, and those that show one seed's network at work."""
+    figures = plot(results)
+    last = results["epochs"][-1]
+    stimuli = make_stimuli(1)
+    for name in RULES:
+        figures[f"surprise_{name}"] = _surprise_figure(run.model(seed, last), stimuli, name)
+
+    truth = draw(film(sample_scenes(1, ranges=LOPSIDED)))
+    videos = {"what really\nhappens": truth}
+    for power in (0.3, 0.5, 0.7, 1):  # most happens early, so the ages are even on a log scale
+        epoch = round(last**power)
+        videos[f"imagined at\nepoch {epoch}"] = run.model(seed, epoch).imagine(truth, RELEASE)
+
     with TemporaryDirectory() as scratch:  # a GIF can be saved only to a file
-        for name, figure in plot(results, models, Path(scratch, "imagination.gif")).items():
+        figures["imagination"] = show(videos, Path(scratch, "imagination.gif"))
+        for name, figure in figures.items():
             figure.savefig(Path(scratch, f"{name}.png"))
             plt.close(figure)
         for path in Path(scratch).iterdir():
@@ -2304,12 +2416,14 @@ def _parse(argv: Sequence[str] | None) -> Results:
     """The arguments that were given, by name."""
     parser = argparse.ArgumentParser(
         usage=argparse.SUPPRESS,  # so that an error takes one line
+        argument_default=argparse.SUPPRESS,  # so that a flag that is not given is left out
         description="Limits are (lowest, highest), and defaults [so]. Section 13 lists the files.",
     )
     add = parser.add_argument
-    add("command", nargs="?", default="all", help="train, report on all seeds, or both [all]")
-    add("--preset", choices=list(PRESETS), default="default", help="settings to start from")
-    add("--quick", dest="preset", action="store_const", const="quick", help="--preset quick")
+    add("command", nargs="?", default="all", help="train, report on the folder, or both [all]")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--preset", choices=list(PRESETS), help="settings to start from [default]")
+    either("--quick", dest="preset", action="store_const", const="quick", help="--preset quick")
     add("--out", help="the run folder [runs/<preset>]")
     add("--device", help="cpu, cuda, cuda:1 ... [cuda if there is one]")
 
@@ -2320,14 +2434,15 @@ def _parse(argv: Sequence[str] | None) -> Results:
             add("--seeds", type=int, nargs="+", help=text)
         else:
             add(_flag(name), type=type(default), help=text)
-    given = vars(parser.parse_args(argv))
-    return {name: value for name, value in given.items() if value is not None}
+    return vars(parser.parse_args(argv))
 
 
-def _dispatch(command: str, preset: str, out: str = "", device: str = "", **settings: Any) -> None:
+def _dispatch(
+    command: str, preset: str = "", out: str = "", device: str = "", **settings: Any
+) -> None:
     _require(command in ("train", "report", "all"), f"{command!r} is not train, report or all")
-    folder = Path(out or f"runs/{preset}").expanduser()
-    config = replace(PRESETS[preset], **settings)
+    folder = Path(out or f"runs/{preset or 'default'}").expanduser()
+    config = replace(PRESETS[preset or "default"], **settings)
 
     # torchrun starts several processes, which share out the seeds and the cards.
     ranks = int(os.environ.get("WORLD_SIZE", 1))
@@ -2338,16 +2453,23 @@ def _dispatch(command: str, preset: str, out: str = "", device: str = "", **sett
     if device in ("", "cuda") and torch.cuda.is_available():
         device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
 
+    is_large = preset == "paper" or config.networks == "residual"
+    message = "the paper's settings take months without CUDA: add --device cpu if you mean it"
+    _require(device or not is_large, message)
     device = device or "cpu"
     try:
         torch.ones(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UserError(f"--device {device} does not work here: {error!r:.150}") from None
 
-    if command != "report":
+    if command == "report":
+        # It takes its settings from the folder. Those that you name, or a preset's, must agree.
+        named = asdict(config) if preset and out else settings
+        report(Run(folder, **named), device, settings.get("seeds", ()))
+    else:
         train(folder, config, device)
-    if command != "train":
-        report(Run(folder, **settings), device)  # it takes its other settings from the folder
+    if command == "all":
+        report(Run(folder), device)
 
 
 if __name__ == "__main__":

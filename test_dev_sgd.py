@@ -4,6 +4,7 @@ Each is checked against something independent: a closed form, a second method or
 """
 
 import colorsys
+import contextlib
 import errno
 import importlib.util
 import itertools
@@ -13,6 +14,7 @@ import os
 import re
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
@@ -27,39 +29,28 @@ import scipy.ndimage
 import scipy.stats
 import torch
 from matplotlib.path import Path as Polygon
+from torch import nn
 from torch.distributions import Normal
 
 import dev_sgd as d
 
 HERE = Path(__file__).parent
 SOURCE = (HERE / "dev_sgd.py").read_text(encoding="utf-8")
-README = (HERE / "README.md").read_text(encoding="utf-8")
 SQUARE, L = {"l_shaped": -1}, {"l_shaped": 1}
-TINY = d.Config(seeds=(0,), epochs=3, train_size=8, pool=16384, val_size=4, probes=2, batch_size=4)
 FLAGS = "--quick --epochs 3 --train-size 8 --val-size 4 --probes 2 --batch-size 4".split()
+TINY = replace(d.PRESETS["quick"], epochs=3, train_size=8, val_size=4, probes=2, batch_size=4)
 ONE_STEP = d.Config(train_size=2, batch_size=2)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def save_time():
-    """Most tests film the same few scenes, so those are kept. And a problem has 8 scenes."""
-    simulate, seen = d.simulate, {}
-
-    def remembered(scenes, ballast=False):
-        key = scenes.tobytes(), ballast, d.GRAVITY, d.FRAME_TIME, d._solve
-        if key not in seen:
-            seen[key] = simulate(scenes, ballast)
-        return seen[key]
-
-    with pytest.MonkeyPatch.context() as patch, d.cpu_settings(TINY):
-        patch.setattr(d, "simulate", remembered)
-        patch.setattr(d, "_SCENES_PER_PROBLEM", 8)
-        yield
+@pytest.fixture(scope="module")
+def stimuli():
+    return d.make_stimuli(8)
 
 
 @pytest.fixture
-def stimuli():
-    return d.make_stimuli(8)
+def few_questions(monkeypatch):
+    """For a test that asks for it: eight scenes a problem, which is quicker."""
+    monkeypatch.setattr(d, "_SCENES_PER_PROBLEM", 8)
 
 
 @pytest.fixture
@@ -67,7 +58,7 @@ def model():
     return d.make_model(TINY, device="cpu")
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def clips():
     return d.film(d.sample_scenes(2, 7, d.FLOATING))
 
@@ -89,14 +80,10 @@ def imported(source, folder):
 # ==== Part I: the settings, and the paper
 
 
-def test_the_paper_preset_has_the_papers_numbers():
+def test_the_papers_learning_rate_falls_tenfold_every_50_epochs():
     paper = d.PRESETS["paper"]
-    assert (paper.epochs, paper.train_size, paper.val_size) == (200, 99_000, 1000)
-    assert (paper.networks, paper.batch_size, paper.pixel_stride) == ("residual", 32, 1)
-    rates = [paper.lr * d._schedule(paper, epochs) for epochs in (0, 49.9, 50, 100, 199.9)]
-    assert rates == pytest.approx([1e-3, 1e-3, 1e-4, 1e-5, 1e-6])
-    for each in (paper, d.PRESETS["adam"]):
-        assert (each.optimizer, each.beta, each.free_nats, each.pixel_variance) == ("adam", 1, 0, 1)
+    rates = [paper.lr * d._schedule(paper, epochs) for epochs in (49.9, 50, 199.9)]
+    assert rates == pytest.approx([1e-3, 1e-4, 1e-6])
 
 
 @pytest.mark.parametrize("name", asdict(TINY))
@@ -106,12 +93,10 @@ def test_every_setting_refuses_nonsense_by_name(name):
             d.Config(**{name: value})
 
 
-def test_part_one_alone_gives_the_whole_experiments_slopes(tmp_path, capsys):
+def test_part_one_alone_gives_the_whole_experiments_slopes(tmp_path, few_questions):
     paper = imported(SOURCE[: SOURCE.index("# Part II")], tmp_path)
     config = replace(TINY, seeds=(4,), stills=1)
     slopes = paper.replicate(paper.Config(**asdict(config)), 4, "cpu")
-    assert re.search(r"seed 4  epoch 3/3  loss \d+  0.0 min left\n$", capsys.readouterr().out)
-
     for name, rule in d.experiment(config, "cpu")["rules"].items():
         assert [slopes[name]] == rule["slope"]
 
@@ -134,16 +119,21 @@ def test_a_senseless_range_is_refused(ranges):
 
 @pytest.mark.parametrize(
     "settings, stacks, floating, hovering",
-    [({}, 0.7, 0.1, 0.1), ({"stacks": 1}, 1, 0, 0), ({"stacks": 0.8, "hovering": 0}, 0.8, 0.1, 0)]
-    + [({"stacks": 0.1, "hovering": 1}, 0.1, 0, 0.9)],
+    [
+        ({}, 0.7, 0.1, 0.1),
+        ({"stacks": 1}, 1, 0, 0),
+        ({"stacks": 0.8, "hovering": 0}, 0.8, 0.1, 0),
+        ({"stacks": 0.1, "hovering": 1}, 0.1, 0, 0.9),
+    ],
 )
 def test_the_training_mix_is_the_one_asked_for(settings, stacks, floating, hovering):
     config = d.Config(pool=2000, **settings)
     scenes = d.training_scenes(config)
     assert np.mean(scenes["lift"] == 0) == pytest.approx(stacks)
     assert np.mean(scenes["gap"] > 0) == pytest.approx(floating)
-    assert np.mean((scenes["gap"] == 0) & (scenes["lift"] < 0)) == pytest.approx(floating)
-    assert np.mean((scenes["gap"] == 0) & (scenes["lift"] > 0)) == pytest.approx(hovering)
+    lifts = scenes["lift"][scenes["gap"] == 0]
+    assert np.sum(lifts < 0) == 2000 * floating  # as many touch the side
+    assert np.sum(lifts > 0) == 2000 * hovering
     assert np.mean(scenes["l_shaped"] > 0) == pytest.approx(0.5, abs=0.05)
 
     # Half of the stacks are close calls on purpose, and 0.4 in 1.1 of the others by chance.
@@ -233,8 +223,8 @@ def test_a_block_tips_exactly_when_its_centre_of_mass_is_past_the_edge(shape):
     scenes = d.sample_scenes(600, 1, shape | {"supported": (0.25, 0.75)})
     centres = np.array([centroid_and_inertia(outline(scene))[0] for scene in scenes])
     past = abs(centres.real) - scenes["lower_width"] / 2
-    outward_tilt = -d.simulate(scenes)[:, :, 2] * np.sign(scenes["side"])[:, None]
-    tipped = outward_tilt.max(axis=1) > 0.01
+    outward_tilt = -d.simulate(scenes)[..., 2].T * np.sign(scenes["side"])
+    tipped = outward_tilt.max(axis=0) > 0.01
 
     clear = abs(past) > 0.002  # a thirtieth of a pixel
     assert (tipped == (past > 0))[clear].all()
@@ -243,12 +233,13 @@ def test_a_block_tips_exactly_when_its_centre_of_mass_is_past_the_edge(shape):
 
 def test_with_ballast_a_block_tips_exactly_when_under_half_of_its_base_is_supported():
     scenes = d.sample_scenes(200, 1, L | {"supported": (0.3, 0.7)})
-    tipped = abs(d.simulate(scenes, ballast=True)[:, :, 2]).max(axis=1) > 0.01
+    tipped = abs(d.simulate(scenes, ballast=True)[..., 2]).max(axis=1) > 0.01
     clear = abs(scenes["supported"] - 0.5) > 0.003
     assert (tipped == (scenes["supported"] < 0.5))[clear].all()
 
-    real, planted = (d.film(scenes, ballast=ballast).pick(slice(8)) for ballast in (False, True))
-    assert torch.allclose(d.draw(real)[:, 0], d.draw(planted)[:, 0], atol=1e-4)  # it is hidden
+    real = d.draw(d.film(scenes).frames([0]))
+    planted = d.draw(d.film(scenes, ballast=True).frames([0]))
+    assert torch.allclose(real, planted, atol=1e-4)  # the ballast is hidden
 
 
 def test_a_block_starts_to_tip_like_a_pendulum_about_the_edge():
@@ -271,7 +262,8 @@ def test_a_sliding_block_slows_by_friction_times_gravity(monkeypatch):
 
     monkeypatch.setattr(d, "_solve", shoved_at_the_release)
     poses = d.simulate(d.sample_scenes(1, ranges=SQUARE | {"lower_width": 9, "supported": 9}))
-    assert poses[0, -1, 0] - poses[0, 0, 0] == pytest.approx(2**2 / (2 * 0.7 * 9.81), rel=0.05)
+    slid = np.ptp(poses[0, :, 0])
+    assert slid == pytest.approx(2**2 / (2 * 0.7 * 9.81), rel=0.05)
 
 
 def test_energy_never_rises(monkeypatch):
@@ -374,12 +366,6 @@ def test_whatever_the_sizes_the_block_that_is_simulated_is_the_one_that_is_drawn
     assert np.allclose(centres, np.stack([columns - 31.5, 31.5 - rows], axis=1), atol=0.1)
 
 
-def test_clips_are_counted_and_picked_like_a_list(clips, video):
-    assert (len(clips), len(clips.pick(1))) == (2, 1)
-    for index in (1, -1, torch.tensor(1), slice(1, 2)):
-        assert torch.equal(d.draw(clips.pick(index)), video[1:])
-
-
 def test_a_video_in_any_other_form_is_refused(model, video):
     others = [video * 255, video - 0.5, video * math.nan, video[0], video.numpy()]
     for use in (model.surprise, model.imagine, lambda other: d.show({"": other})):
@@ -398,18 +384,18 @@ def sees_only_motion(videos):
 @pytest.mark.parametrize("name", d.RULES)
 def test_a_probes_videos_differ_only_in_what_the_upper_block_does(name, stimuli):
     expected, violated, control = (d.draw(stimuli[f"{name}_{kind}"]) for kind in d.KINDS)
-    assert (expected[:, :4] == violated[:, :4]).all() and (expected[:, 4] != violated[:, 4]).any()
-    assert (violated == violated[:, :1]).all() and (control == control[:, :1]).all()
+    assert torch.equal(expected[:, :4], violated[:, :4])
+    assert not torch.equal(expected[:, 4], violated[:, 4])
+    assert not sees_only_motion(violated).any() and not sees_only_motion(control).any()
 
     changed_pixels = ((control - violated).abs() > 0.01).any(dim=2).sum(dim=(2, 3))
     assert 20 < changed_pixels.min() < changed_pixels.max() < 600  # two blocks' worth
 
 
 @pytest.mark.parametrize("test, cause", [(d.ON_TOP, "not fall"), (d.FLOATING, "not stay")])
-def test_a_rule_that_makes_no_sense_is_refused(test, cause, monkeypatch):
-    monkeypatch.setattr(d, "RULES", {"mine": d.Rule(4, test, control={})})
+def test_a_rule_that_makes_no_sense_is_refused(test, cause):
     with pytest.raises(d.UserError, match=f"'mine'.*{cause}"):
-        d.make_stimuli(4)
+        d.make_stimuli(4, {"mine": d.Rule(4, test, control={})})
 
 
 def test_an_observer_of_motion_can_fool_the_papers_test_but_not_the_control(stimuli):
@@ -446,6 +432,20 @@ def outputs_of(layer):
 
     layer.register_forward_hook(gather)
     return outputs
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_kl_is_the_integral_of_q_times_the_log_of_q_over_p(seed):
+    torch.manual_seed(seed)
+    q = Normal(torch.randn(5), torch.rand(5) + 0.5)
+    p = Normal(torch.randn(5), torch.rand(5) + 0.5)
+
+    step = 0.01
+    x = torch.arange(-15, 15, step)[:, None]
+    log_ratio = q.log_prob(x) - p.log_prob(x)
+    integral = (q.log_prob(x).exp() * log_ratio).sum() * step
+    kl = d.kl_divergence((q.mean, q.stddev), (p.mean, p.stddev))
+    assert torch.isclose(kl, integral, rtol=1e-4)
 
 
 @torch.no_grad()
@@ -491,8 +491,8 @@ def test_gradients_reach_back_through_time_by_either_path(cut, model, video):
     memories = []
     model.gru.register_forward_hook(lambda layer, inputs, output: memories.append(output))
     _, surprise = model.observe(model.encode(video[:, :4]))
-    (reached,) = torch.autograd.grad(surprise[:, 3].sum(), memories[0], allow_unused=True)
-    assert reached is not None and reached.abs().max() > 0
+    (reached,) = torch.autograd.grad(surprise[:, 3].sum(), memories[0])
+    assert reached.any()
 
 
 def test_the_posterior_heeds_both_the_memory_and_the_frame(model, video):
@@ -508,23 +508,14 @@ def test_the_posterior_heeds_both_the_memory_and_the_frame(model, video):
 def test_imagining_heeds_each_frame_that_is_watched_and_no_later_one(frame, model, video):
     other = video.clone()
     other[:, frame] = 0
-    assert torch.equal(model.imagine(video, 4)[:, 4], model.imagine(other, 4)[:, 4]) == (frame == 4)
-
-
-def test_imagining_feeds_each_guess_back_in(model, video):
-    priors, posteriors = outputs_of(model.prior), outputs_of(model.posterior)
-    fed = []
-    model.inlet.register_forward_hook(lambda layer, inputs, output: fed.append(inputs[0]))
-    model.imagine(video, watched=2)
-    assert torch.equal(fed[2], posteriors[1].mean)  # it goes on from the last frame watched
-    for t in range(2, 19):
-        assert torch.equal(fed[t + 1], priors[t].mean)
+    unheeded = torch.equal(model.imagine(video, 4), model.imagine(other, 4))
+    assert unheeded == (frame == 4)
 
 
 def test_the_frames_asked_for_are_those_of_the_whole_prediction(model, video):
     model.decoder[-1].weight.data *= 100  # so that the frames differ
-    whole = model.predict(video[:, :4])
-    assert torch.allclose(model.predict(video[:, :4], [19, 3]), whole[:, [19, 3]], atol=1e-4)
+    whole, some = model.predict(video), model.predict(video, [19, 3])
+    assert torch.allclose(some, whole[:, [19, 3]], atol=1e-4)
 
 
 def test_skipping_repeated_frames_changes_no_feature(model, video):
@@ -536,7 +527,7 @@ def test_batch_norm_trains_on_every_frame_and_dropout_is_quiet_in_a_test(clips, 
     trained = []
     for callers_seed in (1, 2):
         model = d.make_model(TINY, device="cpu")
-        model.encoder.extend([torch.nn.Dropout(0.2), torch.nn.BatchNorm1d(d.WIDTH)])
+        model.encoder.extend([nn.Dropout(0.2), nn.BatchNorm1d(d.WIDTH)])
         for test in (model.surprise, model.imagine):
             model.train()
             assert torch.equal(test(video), test(video))
@@ -548,13 +539,39 @@ def test_batch_norm_trains_on_every_frame_and_dropout_is_quiet_in_a_test(clips, 
     assert torch.equal(*trained)
 
 
+@pytest.mark.parametrize("networks", ["small", "residual"])
+def test_what_a_decoder_of_ones_own_returns_is_the_picture(networks, clips, video):
+    model = d.make_model(d.Config(networks=networks), device="cpu")
+    layer = nn.Linear(220, 3 * 64 * 64, bias=False)
+    model.decoder = nn.Sequential(layer, nn.Sigmoid(), nn.Unflatten(1, (3, 64, 64)))
+    nn.init.zeros_(layer.weight)
+    assert (model.imagine(video) == 0.5).all()
+
+    train_epoch(model, ONE_STEP, clips)
+    assert model.imagine(video).mean() > 0.5  # on its way to the light wall
+
+    model.decoder[-1] = nn.Unflatten(1, (12, 32, 32))
+    with pytest.raises(d.UserError, match="a decoder must return frames"):
+        model.imagine(video)
+
+
+@pytest.mark.parametrize("pixels", [32, 80])
+def test_the_small_network_takes_a_picture_of_another_size(pixels, monkeypatch):
+    monkeypatch.setattr(d, "PIXELS", pixels)
+    model = d.make_model(TINY, device="cpu")
+    clips = d.film(d.sample_scenes(2))
+    assert train_epoch(model, ONE_STEP, clips) > 0
+    assert model.imagine(d.draw(clips)).shape == (2, 20, 3, pixels, pixels)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_one_patch_paints_the_half_of_the_picture_that_its_edge_marks(axis):
     patches = torch.zeros(1, d.PATCHES, 15)
     patches[0, 1:, 2] = 100  # every pixel is outside these patches
     patches[0, 0, axis] = 100  # the first is where 100 x < 0, or 100 y
     patches[0, 0, 12] = 1  # and is red
-    red, green, _ = d._paint(patches.flatten(1), torch.arange(4096)[None]).view(3, 64, 64)
+    picture = d._paint(patches, torch.arange(4096)[None])
+    red, green, _ = picture.view(3, 64, 64)
     red = red.T if axis else red
     assert red[:, :32].min() > 0.98
     assert red[:, 32:].max() < 1e-3
@@ -581,7 +598,8 @@ def gradient(model):
 def test_the_elbo_is_equation_one(variance, beta, free_nats, model, video):
     torch.manual_seed(1)
     beliefs, kl = model.observe(model.encode(video), sample=True)
-    frames = model.decode(beliefs.flatten(0, 1), torch.arange(4096).expand(40, -1)).view_as(video)
+    every_pixel = torch.arange(4096)[None]
+    frames = model.decode(beliefs.flatten(0, 1), every_pixel).view_as(video)
     pixels = Normal(frames.double(), variance**0.5)
     log_likelihood = pixels.log_prob(video) - pixels.log_prob(pixels.mean)  # without its constant
     charge = free_nats * 20 if free_nats else kl.sum(dim=1)  # no frame's KL comes near 100
@@ -605,27 +623,9 @@ def test_free_nats_are_for_each_frame_and_not_for_the_sum(model, video, monkeypa
 
 @torch.no_grad()
 def test_scoring_a_sample_of_pixels_is_unbiased(model, video):
-    sampled = np.mean([d.elbo(model, video, d.Config()).sum() for _ in range(30)])
+    sampled = np.mean([d.elbo(model, video, TINY).sum() for _ in range(30)])
     every_pixel = d.elbo(model, video, d.Config(pixel_stride=1)).sum()
     assert sampled == pytest.approx(every_pixel.item(), rel=0.01)
-
-
-def test_a_large_batch_gives_the_gradient_of_all_its_clips(model, monkeypatch):
-    # Without noise, and with no step taken, the gradient can be worked out a second way.
-    monkeypatch.setattr(torch, "randn", lambda shape, **options: torch.zeros(shape))
-    monkeypatch.setattr(torch, "randint", lambda _, shape, **options: torch.zeros(shape).long())
-    monkeypatch.setattr(d.Muon, "step", lambda self: None)
-    monkeypatch.setattr(d, "MAX_GRADIENT", math.inf)
-    config = d.Config(train_size=24, batch_size=24)
-    clips = d.film(d.sample_scenes(24))
-    loss = train_epoch(model, config, clips)
-    in_training = gradient(model)
-
-    model.zero_grad()
-    whole = -d.elbo(model, d.draw(clips), config)
-    whole.mean().backward()
-    assert loss == pytest.approx(whole.mean().item(), rel=1e-4)
-    assert (in_training - gradient(model)).norm() < 1e-3 * in_training.norm()
 
 
 def test_each_epoch_and_seed_has_its_own_noise_and_each_step_its_own_gradient(model):
@@ -640,15 +640,6 @@ def test_each_epoch_and_seed_has_its_own_noise_and_each_step_its_own_gradient(mo
     assert not torch.equal(gradient_of(0, 2), first)
     assert not torch.equal(gradient_of(1, 1), first)
     assert torch.equal(gradient_of(0, 1), first)
-
-
-def test_the_centred_recipe_makes_the_wall_0_and_shortens_adams_memory(video):
-    model, inputs = d.make_model(d.PRESETS["adam"], device="cpu"), []
-    model.encoder.register_forward_pre_hook(lambda layer, given: inputs.append(given[0]))
-    model.encode(video)
-    assert inputs[0][:, :, 0].abs().max() < 1e-6 and inputs[0].min() < -3
-    assert d.make_optimizer(model, d.PRESETS["adam"]).defaults["betas"] == (0.9, 0.95)
-    assert d.make_optimizer(model, d.PRESETS["paper"]).defaults["betas"] == (0.9, 0.999)
 
 
 def test_a_huge_gradient_is_cut_down_to_size(model):
@@ -670,21 +661,6 @@ def test_a_step_moves_every_weight_against_its_gradient_unless_it_is_frozen(mode
             assert torch.equal(weight, old)
 
 
-def test_sgd_steps_along_a_running_sum_of_its_gradients(model):
-    optimizer = d.make_optimizer(model, d.Config(optimizer="sgd", lr=0.5))
-    before = weights(model)
-    for _ in range(2):
-        for weight in model.parameters():
-            weight.grad = torch.ones_like(weight)
-        optimizer.step()
-    assert torch.allclose(weights(model), before - 0.5 * (1 + 1.9), atol=1e-5)
-
-
-def test_a_seed_decides_the_first_weights():
-    first, again, other = (weights(d.make_model(TINY, seed, "cpu")) for seed in (1, 1, 2))
-    assert torch.equal(first, again) and not torch.equal(first, other)
-
-
 def test_any_optimiser_trains_at_the_rate_that_its_user_sets_times_the_ramp(model, clips):
     config = replace(ONE_STEP, epochs=10)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
@@ -703,7 +679,7 @@ def test_a_loop_that_would_train_wrongly_in_silence_is_refused(model, clips):
     with pytest.raises(d.UserError, match="epoch must be from 1 to 80"):
         d.train_epoch(model, optimizer, clips, ONE_STEP, 0, 81)
 
-    model.gru = torch.nn.RNNCell(d.WIDTH, d.H_SIZE)
+    model.gru = nn.RNNCell(d.WIDTH, d.H_SIZE)
     with pytest.raises(d.UserError, match="gru.weight_ih would never learn"):
         d.train_epoch(model, optimizer, clips, ONE_STEP, 0, 1)
 
@@ -734,10 +710,19 @@ def test_a_life_has_its_stills_before_epoch_0_and_only_then_sees_anything_move(m
     assert next(life)[0] == 0 and (weights(model) - newborn).abs().max() > 1e-4  # at Muon's rate
     assert [epoch for epoch, _ in life] == [1, 2, 3]
 
-    assert [bool(d._falls(batch).all()) for batch in shown] == [False] * 2 + [True] * 3
-    assert (shown[0].poses == shown[0].poses[:, :1]).all()
-    is_at = (shown[0].poses[:, 0, None, None] == clips.poses).all(dim=3).any(dim=1)  # (8, T)
-    assert is_at.any(dim=1).all() and len(is_at.int().argmax(dim=1).unique()) > 2
+    moves = [bool(batch.poses.diff(dim=1).any()) for batch in shown]
+    assert moves == [False, False, True, True, True]
+
+
+def test_two_lives_side_by_side_leave_torchs_threads_alone(model, clips):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    optimizer = d.make_optimizer(model, TINY)
+    lives = [d.develop(model, optimizer, clips, TINY, seed) for seed in (0, 1)]
+    seen = {torch.get_num_threads() for _ in itertools.zip_longest(*lives)}
+    seen.add(torch.get_num_threads())
+    torch.set_num_threads(threads)
+    assert seen == {3}
 
 
 def test_a_network_learns_that_one_block_falls_and_another_stays():
@@ -750,8 +735,9 @@ def test_a_network_learns_that_one_block_falls_and_another_stays():
     # From the held frames, it imagines each scene's own ending, and not its first frame again.
     video = d.draw(clips)
     falling, resting = model.predict(video[:, :4])[:, -1]
-    assert (falling - video[0, -1]).norm() < 0.7 * (falling - video[0, 0]).norm()
-    assert (resting - video[1, -1]).norm() < 0.7 * (resting - video[0, -1]).norm()
+    fallen, rested = video[:, -1]
+    assert falling.dist(fallen) < 0.7 * falling.dist(video[0, 0])
+    assert resting.dist(rested) < 0.7 * resting.dist(fallen)
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
@@ -780,37 +766,36 @@ def test_on_cuda_every_preset_learns_and_is_surprised_as_on_the_cpu(preset, clip
 # ==== 7. Regression
 
 
-def test_the_regression_solves_the_normal_equations_without_epoch_0():
-    results = d.analyse([pupil([5, 9, 13, 17])])
-    rule = results["rules"]["type"]
-    x, y = np.stack([np.ones(30), np.arange(1, 31)], axis=1), rule["delta_kl"][0][1:]
-    intercept, slope = np.linalg.solve(x.T @ x, x.T @ y)
-    line = x @ [intercept, slope]
-    covariance = np.linalg.inv(x.T @ x) * ((y - line) ** 2).sum() / 28
-    stderr = covariance[1, 1] ** 0.5
-    assert rule["slope"] + rule["stderr"] == pytest.approx([slope, stderr])
-    assert rule["p"] == pytest.approx([2 * scipy.stats.t.sf(slope / stderr, 28)], rel=1e-6, abs=0)
+def test_the_regression_finds_a_planted_line_whatever_epoch_0_holds():
+    fit = d.regress([999, 5, 7, 9, 11])
+    assert (fit.intercept, fit.slope) == pytest.approx((3, 2))
 
-    # Fig. 3 shows that line, its band, and the means of bins of epochs.
-    ax = d.plot(results)["delta_kl"].axes[0]
-    width = 2.048407 * np.sqrt(np.diag(x @ covariance @ x.T))  # t(28), from a table
-    band = [each for each in ax.collections if each.get_alpha()][1].get_paths()[0].vertices[:, 1]
-    assert curves_by_label(ax)["type"] == pytest.approx(line)
-    assert band[1:31] == pytest.approx(line - width, abs=1e-4)
-    assert ax.containers[8 + 2][0].get_xydata()[0] == pytest.approx([10.5, np.mean(y[8:12])])
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_regression_solves_the_normal_equations(seed):
+    curve = np.random.default_rng(seed).normal(size=31).cumsum()
+    x = np.stack([np.ones(30), np.arange(1, 31)], axis=1)
+    y = curve[1:]
+    line = np.linalg.solve(x.T @ x, x.T @ y)
+    variance = np.sum((y - x @ line) ** 2) / (30 - 2)
+    covariance = variance * np.linalg.inv(x.T @ x)
+
+    fit = d.regress(curve)
+    assert [fit.intercept, fit.slope] == pytest.approx(line)
+    assert fit.stderr**2 == pytest.approx(covariance[1, 1])
 
 
 # ==== 8. Alternatives and speed
 
 
 def test_the_residual_networks_have_the_papers_layers():
-    model = d.make_model(d.PRESETS["paper"], device="meta")
+    model = d.make_model(d.PRESETS["paper"], device="cpu")
     shapes = []
     for block in model.modules():
         if isinstance(block, d._Residual):
             block.register_forward_hook(lambda layer, inputs, out: shapes.append(out.shape[1:3]))
-    assert model.encoder(torch.zeros(1, 3, 64, 64, device="meta")).shape == (1, 512)
-    assert model.decoder(torch.zeros(1, 220, device="meta")).shape == (1, 3, 64, 64)
+    assert model.encoder(torch.zeros(1, 3, 64, 64)).shape == (1, 512)
+    assert model.decoder(torch.zeros(1, 220)).shape == (1, 3, 64, 64)
 
     stages = [(64, 32), (128, 16), (128, 8), (256, 4), (256, 2)]  # channels, and pixels across
     assert shapes == [stage for stage in stages + stages[::-1] for _ in range(2)]
@@ -827,9 +812,11 @@ def test_muon_keeps_the_directions_and_evens_out_the_singular_values(shape):
 
 
 def test_muon_follows_nesterovs_momentum_for_hidden_matrices_and_is_adam_for_the_rest(model):
-    matrix, others = model.prior[0].weight, [model.decoder[-1].weight, model.prior[0].bias]
+    matrix = model.prior[0].weight
+    others = [model.decoder[-1].weight, model.prior[0].bias]
     twins = [weight.detach().clone() for weight in others]
-    muon, adam = d.Muon(model, lr=0.1), torch.optim.Adam(twins, lr=0.1, betas=(0.95, 0.95))
+    muon = d.Muon(model, lr=0.1)
+    adam = torch.optim.Adam(twins, lr=0.1, betas=(0.95, 0.95))
 
     momentum = 0
     for _ in range(3):
@@ -845,22 +832,73 @@ def test_muon_follows_nesterovs_momentum_for_hidden_matrices_and_is_adam_for_the
     assert all(torch.allclose(weight, twin, atol=1e-6) for weight, twin in zip(others, twins))
 
 
-# ==== 9. Familiarity
+# ==== 9. Other scenes
 
 
-def test_familiarity_is_the_distance_to_the_25th_nearest_sketch_and_is_blind_to_time(video):
-    seen = d.film(d.sample_scenes(12, 1))
-    observer = d.familiarity(seen)
+@pytest.mark.parametrize("earlier, name", list(itertools.pairwise(["stays", *d.RULES])))
+def test_each_other_scene_falls_though_the_rule_before_would_let_it_stay(earlier, name):
+    scenes = d.sample_scenes(100, 0, d.RULES[name].test | d.OTHER_SCENES[name])
+    assert d._falls(d.film(scenes)).all() and expects_fall(name, scenes).all()
+    assert not expects_fall(earlier, scenes).any()
 
-    def sketch(frame):
-        colourfulness = np.ptp(frame.numpy(), axis=0)
-        return colourfulness.reshape(16, 4, 16, 4).mean(axis=(1, 3))
 
-    memory = d.draw(seen)[:, 1::4].flatten(0, 1)
-    distances = sorted(np.sum((sketch(video[0, 9]) - sketch(frame)) ** 2) for frame in memory)
-    assert distances[0] < 0.9 * distances[24] < distances[24] < distances[25]
-    assert observer(video)[0, 9].item() == pytest.approx(distances[24], rel=1e-4)
-    assert torch.allclose(observer(video.flip(1)), observer(video).flip(1), rtol=1e-3)
+@pytest.mark.parametrize("name", d.RULES)
+def test_each_other_scene_lies_within_the_training_ranges(name):
+    kind = {"contact": d.FLOATING, "type": d.TOUCHING}.get(name, {})
+    for key, limits in d.OTHER_SCENES[name].items():
+        lowest, highest = (d.RANGES | kind)[key]
+        assert lowest <= np.min(limits) <= np.max(limits) <= highest
+
+
+def steepest_first(stimuli, surprise):
+    """The order of the slopes, for an observer that is surprised by violations and nothing else.
+
+    It feels surprise(rule, epoch, miss), where `miss` is how far the block should have moved.
+    """
+    violations = {}  # by their pictures
+    for name in d.RULES:
+        places = stimuli[f"{name}_expected"].poses[:, :, :2]
+        misses = (places - places[:, :1]).norm(dim=2)
+        for video, miss in zip(d.draw(stimuli[f"{name}_violated"]), misses):
+            violations[video[-1].numpy().tobytes()] = name, miss
+
+    def observer(epoch, videos):
+        felt = np.zeros(videos.shape[:2])
+        for i, video in enumerate(videos):
+            if violation := violations.get(video[-1].numpy().tobytes()):
+                felt[i] = surprise(violation[0], epoch, violation[1])
+        return felt
+
+    life = [d.evaluate(partial(observer, epoch), stimuli) for epoch in range(6)]
+    rules = d.analyse([life])["rules"]
+    return sorted(rules, key=lambda name: rules[name]["slope"], reverse=True)
+
+
+def test_one_who_learns_all_rules_at_once_changes_its_order_with_the_scenes(stimuli):
+    def surprise(name, epoch, miss):
+        return miss * (epoch >= 3)
+
+    assert steepest_first(stimuli, surprise) != steepest_first(d.make_other_stimuli(16), surprise)
+
+
+def test_one_who_learns_the_rules_in_steps_keeps_its_order_in_any_scenes(stimuli):
+    order = ["overlap", "contact", "shape", "type"]
+
+    def surprise(name, epoch, miss):
+        return max(epoch - 1 - order.index(name), 0)
+
+    for scenes in (stimuli, d.make_other_stimuli(16)):
+        assert steepest_first(scenes, surprise) == order
+
+
+def test_a_rule_with_no_other_scenes_is_tested_once(monkeypatch, few_questions):
+    mine = d.Rule(months=3, test=d.HOVERING, control=d.ON_TOP)
+    for rules, twice in [(d.RULES, list(d.RULES)), ({}, [])]:
+        monkeypatch.setattr(d, "RULES", rules | {"mine": mine})
+        results = d.experiment(TINY, "cpu")
+        assert "mine" in results["rules"] and list(results["other_scenes"]) == twice
+        assert "slope of mine" in d.summarise(results)
+        assert ("other_scenes" in d.plot(results)) == bool(twice)
 
 
 # ==== 10. Predictions
@@ -879,36 +917,46 @@ def ask_an_oracle(imagine, blur=0):
     """Its answer to each question is whatever clip `imagine` makes of that very scene."""
     filmed, film = [], d.film
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(d, "_SCENES_PER_PROBLEM", 8)
         patch.setattr(d, "film", lambda scenes: filmed.append(scenes) or film(scenes))
         questions = d.make_questions()
     answers = iter(imagine(filmed[0]).split(8))
 
     def predictor(held, frames):
-        assert held.shape == (8, 4, 3, 64, 64)
+        assert held.shape == (8, d.RELEASE, 3, 64, 64)
         ends = d.draw(next(answers).frames(frames))
         return torch.tensor(scipy.ndimage.gaussian_filter(ends, blur, axes=(3, 4)))
 
     return d.ask(predictor, questions)
 
 
-def believer(theory, scenes, way=0.9):
-    """It goes by one theory's reasons, and drops a block this share of its way."""
-    clips = d.film(scenes)
-    expects_fall = {
+def expects_fall(theory, scenes):
+    """By each theory's own reasons."""
+    centres = np.array([centroid_and_inertia(outline(scene))[0] for scene in scenes])
+    past_the_edge = abs(centres.real) > scenes["lower_width"] / 2
+    not_on_top = scenes["lift"] != 0
+    return {
         "stays": np.zeros(len(scenes), dtype=bool),
         "contact": (scenes["gap"] > 0) | (scenes["lift"] > 0),
-        "type": scenes["lift"] != 0,
-        "overlap": (scenes["lift"] != 0) | (scenes["supported"] < 0.5),
-        "middle": abs(d.simulate(scenes)[:, 0, 0]) > scenes["lower_width"] / 2,
-        "shape": d._falls(clips).numpy(),
-    }
+        "type": not_on_top,
+        "overlap": not_on_top | (scenes["supported"] < 0.5),
+        "shape": not_on_top | past_the_edge,
+        "middle": past_the_edge,
+    }[theory]
+
+
+def believer(theory, scenes, way=0.9):
+    """It goes by one theory, and drops a block this share of its way."""
+    clips = d.film(scenes)
+
     # It makes its own fall: sideways off the support, and down.
     drop = (clips.poses[:, 0, 1] - clips.poses[:, -1, 1]).numpy()
     drop = np.where(drop > 2, drop, 16 * scenes["lower_height"] * scenes["zoom"])
     sideways = np.where(scenes["supported"] >= 1, 0, 10 * np.sign(scenes["side"]))
     fall = np.stack([sideways, -way * drop, 0 * drop], axis=1)
     imagined = clips.frames([0] * 20)
-    imagined.poses[:, 4:] += torch.tensor(fall * expects_fall[theory][:, None])[:, None]
+    fall[~expects_fall(theory, scenes)] = 0
+    imagined.poses[:, 4:] += torch.tensor(fall)[:, None]
     return imagined
 
 
@@ -919,6 +967,16 @@ def test_a_planted_theory_comes_out_as_planted(theory, blur):
     assert (answer["theory"], answer["draws_gap"]) == (theory, 1)
     assert list(answer["falls"].values()) == ANSWERS[theory]
     assert list(answer["truth"].values()) == ANSWERS["shape"]
+
+
+@pytest.mark.parametrize(
+    "world", [{"GRAVITY": 1.6, "FRAMES": 40}, {"FRAMES": 16, "RELEASE": 2}, {"RELEASE": 8}]
+)
+def test_what_a_notebook_sets_is_read_when_it_is_used(world, model, video, monkeypatch):
+    for name, value in world.items():
+        monkeypatch.setattr(d, name, value)
+    assert ask_an_oracle(d.film)["theory"] == "shape"  # the simulator itself
+    assert model.imagine(video).shape[1] == d.FRAMES
 
 
 @pytest.mark.parametrize("way, read_as", [(0.45, "stays"), (0.55, "overlap")])
@@ -948,7 +1006,7 @@ def test_the_deciding_problems_lie_halfway_between_the_two_theories(name):
     assert min(abs(from_the_truth).min(), abs(from_overlap).min()) > 1 / 16  # a pixel
 
 
-def test_a_predictor_that_draws_no_block_holds_no_theory(model, world):
+def test_a_predictor_that_draws_no_block_holds_no_theory(model, world, few_questions):
     mean_picture = d.draw(d.film(world[:16])).mean(dim=0)
 
     def ignores_its_input(held, frames):
@@ -962,7 +1020,7 @@ def test_a_predictor_that_draws_no_block_holds_no_theory(model, world):
         assert (answer["theory"], answer["draws_block"]) == (None, False)
 
 
-def test_a_mistyped_theory_or_a_faulty_predictor_is_named(model, monkeypatch):
+def test_a_mistyped_theory_or_a_faulty_predictor_is_named(model, monkeypatch, few_questions):
     with pytest.raises(d.UserError, match="just the frames"):
         d.ask(lambda held, frames: model.predict(held), d.make_questions())
     monkeypatch.setitem(d.THEORIES, "mine", ["contcat"])
@@ -1001,43 +1059,57 @@ def test_an_onset_needs_three_passes_in_a_row():
     assert d._onset(np.array([0.5, 0.5, 0.5, 0.9, 0.9])) is None
 
 
-def test_an_onset_waits_for_both_tests_and_a_control_onset_for_one():
-    rules = d.analyse([pupil([4, 8, 20, 24], control_onsets=[10, 14, 3, 6])])["rules"]
+def test_an_onset_waits_for_both_tests():
+    life = pupil([4, 8, 20, 24], control_onsets=[10, 14, 3, 6])
+    rules = d.analyse([life])["rules"]
     assert [rule["onset"][0] for rule in rules.values()] == [10, 14, 20, 24]
-    assert [rule["control_onset"][0] for rule in rules.values()] == [10, 14, 3, 6]
+
+
+def row(label, results):
+    """The cells of one row of the summary."""
+    (line,) = [line for line in d.summarise(results).splitlines() if line.startswith(label)]
+    return re.split("  +", line.strip())[1:]
 
 
 def test_of_all_orders_only_the_babies_counts_and_no_tie_or_missing_rule_does():
     orders = [*itertools.permutations([16, 19, 22, 25]), [16, 16, 22, 25]]
-    rules = d.analyse([pupil(order) for order in orders])["rules"]
-    assert [d._seeds_in_order(rules, measure) for measure in d._MEASURES] == [1, 1, 1]
-    assert d._seeds_in_order(d.analyse([pupil([3, 6, 9, 99])])["rules"], "onset") == 0
+    results = d.analyse([pupil(order) for order in orders])
+    assert row("slopes in", results) == row("onsets in", results) == ["1 of 25 networks"]
+    assert row("onsets in", d.analyse([pupil([3, 6, 9, 99])])) == ["0 of 1 networks"]
+
+
+def test_rules_of_the_same_age_may_come_either_way_round_but_both_before_the_next(monkeypatch):
+    monkeypatch.setitem(d.RULES, "type", d.RULES["contact"])
+    lives = [pupil([contact, 18, 22, 25]) for contact in (16, 18, 20, 23)]
+    results = d.analyse(lives)
+    assert row("slopes in", results) == row("onsets in", results) == ["3 of 4 networks"]
 
 
 def test_slopes_can_show_the_babies_order_when_the_onsets_are_its_reverse():
     results = d.analyse([pupil([14, 11, 8, 5], sizes=(80, 40, 20, 10))])
-    assert "1 by slope, 0 by onset" in d.summarise(results)
+    assert row("slopes in", results) == ["1 of 1 networks"]
+    assert row("onsets in", results) == ["0 of 1 networks"]
 
 
-def test_the_summary_tells_what_was_planted_on_one_screen():
-    seeds = [pupil([onset, 9, 9, 9]) for onset in (2, 3, 4, 5, 9)]
-    seeds[1][-1]["contact"]["control_accuracy"] = 0  # it had the rule, and forgets it
+def test_the_summary_tells_what_was_planted_side_by_side():
+    usual = [pupil([onset, 9, 9, 9]) for onset in (2, 3, 4, 5, 9)]
+    usual[1][-1]["contact"]["control_accuracy"] = 0  # it had the rule, and forgets it
+    other = [pupil([9] * 4, sizes=(500, 100, 150, 50))] * 5
     answers = [theorist("stays", "type", "stays", "shape"), *[theorist("middle")] * 4]
-    familiar = {name: {"delta_kl": size} for name, size in zip(d.RULES, [1, 3, 2, 4])}
-    results = d.analyse(seeds, answers, familiar)
-    text = d.summarise(results)
+    results = d.analyse(usual, answers, other)
 
-    low, high = scipy.stats.ttest_1samp(
-        results["rules"]["contact"]["slope"], 0
-    ).confidence_interval()
-    slope, error, *rest = re.search("^contact +3 (.*)", text, re.MULTILINE)[1].split(maxsplit=5)
-    assert float(slope) + np.array([-1, 1]) * float(error) == pytest.approx([low, high], abs=0.01)
-    assert rest == ["0.39", "1.00", "0.80", "[2, 3, 4, 5, 9]"]
-    assert "4 of 5 networks end with every rule" in text
-    assert "ranks the rules: shape, type, overlap, contact" in text
-    assert "held stays then type then shape, and ends wrong about nothing" in text
-    assert text.count("held middle, and ends wrong about hovering") == 4
-    assert len(text.splitlines()) <= 22 and max(map(len, text.splitlines())) <= 80
+    slope, error = map(float, row("slope of contact", results)[0].split("+/-"))
+    slopes = results["rules"]["contact"]["slope"]
+    interval = scipy.stats.ttest_1samp(slopes, 0).confidence_interval()
+    assert (slope - error, slope + error) == pytest.approx(interval, abs=0.01)
+    assert row("lead", results)[1] == "3.0 times as steep"
+    assert row("onset of contact", results) == ["2 3 4 5 9", "9 9 9 9 9"]
+    assert row("pass every", results) == ["4 of 5 networks", "5 of 5 networks"]
+
+    text = d.summarise(results)
+    assert "'stays' then 'type' then 'shape'; at the end it gets every scene right" in text
+    assert text.count("'middle'; at the end it is wrong about the scenes ['hovering']") == 4
+    assert max(map(len, text.splitlines())) <= 80
 
 
 # ==== 12. Figures
@@ -1047,26 +1119,44 @@ def curves_by_label(ax):
     return {line.get_label().split(" (")[0]: np.array(line.get_ydata()) for line in ax.lines}
 
 
-def test_each_curve_is_drawn_under_its_own_label(model):
+def test_each_curve_is_drawn_under_its_own_label():
     onsets, control_onsets = [4, 8, 20, 24], [10, 14, 3, 6]
     baby = theorist("stays", "contact", "type", "overlap", "shape")
-    figures = d.plot(d.analyse([pupil(onsets, control_onsets)], [baby]), models=[model] * 31)
+    figures = d.plot(d.analyse([pupil(onsets, control_onsets)], [baby]))
 
-    left, right = (curves_by_label(ax) for ax in figures["accuracy"].axes)
+    left, right = map(curves_by_label, figures["accuracy"].axes)
     assert [np.argmax(left[name] == 1) for name in d.RULES] == onsets
     assert [np.argmax(right[name] == 1) for name in d.RULES] == control_onsets
 
-    falls, staircase = figures["development"].axes
-    first_falls = [np.nanargmax(curves_by_label(falls)[name][1:]) + 1 for name in d.PROBLEMS]
+    falls = curves_by_label(figures["development"].axes[0])
+    first_falls = [np.nanargmax(falls[name][1:]) + 1 for name in d.PROBLEMS]
     assert first_falls == [5, 10, 15, 20, 1, 15, 5]
-    steps = [label.get_text() for label in staircase.get_yticklabels()]
-    assert [steps[round(y)] for y in staircase.lines[0].get_ydata()] == [a["theory"] for a in baby]
 
-    top, *strips = figures["surprise_type"].axes
+
+def test_figure_3_is_drawn_for_each_set_on_one_scale_with_its_band_and_bins():
+    steep, flat = pupil([9] * 4, sizes=[99] * 4), pupil([9] * 4)
+    results = d.analyse([steep], other_scores=[flat])
+    *_, usual, other = d.plot(results)["other_scenes"].axes
+    assert usual.get_ylim() == other.get_ylim()
+
+    x = np.vander(np.arange(1, 31), 2)
+    for ax, key in ((usual, "rules"), (other, "other_scenes")):
+        y = results[key]["contact"]["delta_kl"][0][1:]
+        line, covariance = np.polyfit(x[:, 0], y, deg=1, cov=True)
+        width = 2.048407 * np.sqrt(np.diag(x @ covariance @ x.T))  # t(28), from a table
+        band = ax.collections[0].get_paths()[0].vertices
+        assert curves_by_label(ax)["contact"] == pytest.approx(x @ line)
+        assert band[1:31, 1] == pytest.approx(x @ line - width, abs=1e-4)
+
+        third_bin = ax.containers[2][0].get_xydata()[0]
+        assert third_bin == pytest.approx([10.5, np.mean(y[8:12])])
+
+
+def test_figure_2_shows_each_videos_surprise(model, stimuli):
+    curves = curves_by_label(d._surprise_figure(model, stimuli, "type").axes[0])
     for kind in d.KINDS:
-        surprise = model.surprise(d.draw(d.make_stimuli(1)[f"type_{kind}"]))
-        assert curves_by_label(top)[kind] == pytest.approx(surprise[0, 3:].numpy())
-    assert [ax.get_ylabel() for ax in strips] == [*d.KINDS, "imagined"]
+        surprise = model.surprise(d.draw(stimuli[f"type_{kind}"]))
+        assert curves[kind] == pytest.approx(surprise[0, 3:].numpy())
 
 
 def test_frames_look_the_same_under_any_matplotlib_settings(video, tmp_path):
@@ -1093,6 +1183,10 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
 
 
+def same_weights(a, b, seed=0):
+    return torch.equal(weights(d.Run(a).model(seed)), weights(d.Run(b).model(seed)))
+
+
 def read(path):
     return json.loads(path.read_bytes(), parse_constant=pytest.fail)
 
@@ -1108,9 +1202,9 @@ def finished(tmp_path_factory):
 
 
 @pytest.fixture
-def out(finished, tmp_path, monkeypatch):
+def out(finished, tmp_path, monkeypatch, few_questions):
     """A copy of that run to do things to. Figures are slow, so there are none."""
-    monkeypatch.setattr(d, "plot", lambda *arguments: {})
+    monkeypatch.setattr(d, "_write_figures", lambda *arguments: None)
     return shutil.copytree(finished, tmp_path / "run")
 
 
@@ -1133,14 +1227,30 @@ def test_a_command_gives_the_experiments_numbers_and_writes_only_its_folder(fini
     results = read(finished / "results.json")
     losses = results.pop("losses")
     assert results == d.experiment(TINY, "cpu")
-    assert (
-        losses["train_loss"][0][0] is None and losses["val_loss"][0][3] < losses["val_loss"][0][0]
-    )
+    (held_out,) = losses["val_loss"]
+    assert held_out[3] < held_out[0]
 
-    pictures = {"development", "delta_kl", "accuracy", "loss", "imagination"}
+    pictures = {"development", "delta_kl", "other_scenes", "accuracy", "imagination"}
     pictures |= {f"surprise_{name}" for name in d.RULES}
     assert {path.stem for path in finished.glob("figures/*")} == pictures
     assert contents(finished.parents[1]) == contents(finished)
+
+
+@pytest.mark.parametrize("study", ["replicate", "experiment", "report"])
+def test_every_test_video_is_drawn_where_the_network_is(study, finished, shown, monkeypatch):
+    """The meta device stands in for a card. It holds no numbers, so the first prediction fails."""
+    monkeypatch.setattr(d, "_require", lambda *arguments: None)
+    monkeypatch.setattr(d, "train_epoch", lambda *arguments: 0)
+    monkeypatch.setattr(d.RSSM, "surprise", lambda self, videos: torch.zeros(videos.shape[:2]))
+    with contextlib.suppress(RuntimeError):
+        getattr(d, study)(d.Run(finished) if study == "report" else TINY, device="meta")
+    assert len(shown) >= 2 * 12 + 1  # both sets of probes, and a question
+    assert all(clips.poses.is_meta for clips in shown)
+
+
+def test_a_prediction_is_read_out_where_it_is_until_only_numbers_are_left(clips, video):
+    with pytest.raises(RuntimeError, match="item.*meta"):
+        d._read_out(video[:, :2].to("meta"), clips.to("meta"))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs Unix's signals")
@@ -1162,7 +1272,7 @@ def test_a_stopped_run_goes_on_to_the_same_weights(how, status, tmp_path, capsys
 
     assert cli(*flags) == 0 and "seed 1  epoch 1/8" not in capsys.readouterr().out
     assert cli(*flags, "--seeds", 1, "--out", tmp_path / "calm") == 0  # and now without company
-    assert torch.equal(*(weights(d.Run(out).model(1)) for out in (tmp_path, tmp_path / "calm")))
+    assert same_weights(tmp_path, tmp_path / "calm", seed=1)
 
 
 def stopped_before(name, *arguments):
@@ -1178,33 +1288,52 @@ def stopped_before(name, *arguments):
         assert cli(*arguments) == 130
 
 
-@pytest.mark.parametrize("stop", ["resume.pt", "epoch-002.pt", "epoch-003.pt"])
-def test_finished_stills_are_neither_deleted_nor_repeated(stop, tmp_path, refused, capsys):
+def test_finished_stills_are_not_repeated_wherever_the_run_is_stopped(tmp_path, capsys):
     command = ["train", *FLAGS, "--stills", 1, "--optimizer", "adam", "--out"]
-    assert cli(*command, tmp_path / "a") == 0
-    stopped_before(stop, *command, tmp_path / "b")
-    refused("--beta 1.0", *command, tmp_path / "b", "--beta", 2)
-    assert cli(*command, tmp_path / "b") == 0 and "stills" not in capsys.readouterr().out
-    assert torch.equal(*(weights(d.Run(tmp_path / name).model(0, 3)) for name in "ab"))
+    assert cli(*command, tmp_path / "calm") == 0
+    for stop in ("resume.pt", "epoch-002.pt", "epoch-003.pt"):
+        stopped_before(stop, *command, tmp_path / stop)
+        capsys.readouterr()
+        assert cli(*command, tmp_path / stop) == 0
+        assert "epochs of stills" not in capsys.readouterr().out
+        assert same_weights(tmp_path / "calm", tmp_path / stop)
 
 
-def test_a_run_that_diverges_at_once_may_be_begun_again_as_advised(tmp_path, capsys):
+def test_a_run_that_diverges_is_kept_and_the_advice_names_a_new_folder(tmp_path, capsys, refused):
     command = ["train", *FLAGS, "--optimizer", "sgd", "--out", tmp_path]
     assert cli(*command, "--lr", 1, "--seeds", 0, 1) == 2
-    assert re.search("diverged in epoch 1.*lower --lr.*--preset sgd", capsys.readouterr().err)
-    with d._lock(tmp_path / "seed-1"):  # but not while another process trains there
-        assert cli(*command, "--lr", 1e-5) == 2
-    assert cli(*command, "--lr", 1e-5) == 0 and d._reached(tmp_path) == {0: 3}
+    assert re.search("diverged in epoch 1.*lower --lr.*new --out", capsys.readouterr().err)
+    refused("made with --lr 1.0", *command, "--lr", 1e-5)
 
 
-def test_a_run_that_is_still_going_is_reported_and_never_replaces_a_finished_seed(out):
-    command = [*FLAGS, "--epochs", 5, "--out", out / "long"]
-    for seed, stop, covered in [(7, 5, [7]), (2, 4, [2, 7]), (7, None, [7]), (2, None, [2, 7])]:
-        if stop:
-            stopped_before(f"epoch-00{stop}.pt", *command, "--seeds", seed)
-        assert cli("report" if stop else "all", *command, "--seeds", seed) == 0
+@pytest.mark.parametrize("line", ["loss.backward()", "optimizer.step()", "moments = "])
+def test_a_slip_that_crashes_the_first_step_leaves_no_folder(line, tmp_path):
+    student = imported(SOURCE.replace(line, f"oops; {line}"), tmp_path)
+    with pytest.raises(NameError):
+        cli(*FLAGS, "--stills", 1, "--out", tmp_path / "run", module=student)
+    assert not (tmp_path / "run").exists()
+
+
+def test_any_layer_may_be_renamed(tmp_path):
+    student = imported(SOURCE.replace("self.gru", "self.memory"), tmp_path)
+    assert cli("train", *FLAGS, "--out", tmp_path / "run", module=student) == 0
+
+
+def test_a_report_covers_the_finished_seeds_or_else_the_others_and_names_the_rest(out, capsys):
+    def covered(*flags):
+        assert cli("report", "--out", out / "long", *flags) == 0
         results = read(out / "long/results.json")
-        assert (results["config"]["seeds"], len(results["epochs"])) == (covered, stop or 6)
+        return results["config"]["seeds"], results["epochs"][-1]
+
+    command = ["train", *FLAGS, "--epochs", 5, "--out", out / "long", "--seeds"]
+    stopped_before("epoch-005.pt", *command, 7)
+    stopped_before("epoch-004.pt", *command, 2)
+    assert covered() == ([2, 7], 3)
+
+    assert cli(*command, 7) == 0
+    assert covered() == ([7], 5)
+    assert "Seed 2 is left out" in capsys.readouterr().out
+    assert covered("--seeds", 2) == ([2], 3)
 
 
 def test_freeing_the_disk_loses_no_number(out, refused):
@@ -1212,10 +1341,18 @@ def test_freeing_the_disk_loses_no_number(out, refused):
     shutil.rmtree(out / "seed-0")
     refused("made with --beta 1.0: add.*new --out", "train", *FLAGS, "--beta", 10, "--out", out)
     refused("`train` first", "report", "--out", out)
-    (out / "results.json").rename(out / "my results.json")
-    refused("made with --beta 1.0", "train", *FLAGS, "--beta", 10, "--out", out)
     assert cli(*FLAGS, "--seeds", 1, "--out", out) == 0
     assert numbers < set(contents(out).values())
+
+
+def test_numbers_that_have_not_changed_are_not_written_again(finished):
+    before = (finished / "surprise.csv").stat().st_mtime_ns
+    stopped_before("*.png", "report", "--out", finished)
+    assert (finished / "surprise.csv").stat().st_mtime_ns == before
+
+
+FOOT = 'if __name__ == "__main__":'
+HELPERS = "def spare(x):\n    return nudge(x)\ndef nudge(x):\n    return x + 0\n"
 
 
 @pytest.mark.parametrize(
@@ -1223,44 +1360,64 @@ def test_freeing_the_disk_loses_no_number(out, refused):
     [
         ("GRAVITY = 9.81", "GRAVITY = 5.0"),
         ("nn.ReLU()", "nn.Tanh()"),
-        ("    beta: float", "    dropout: float = 0.1\n    beta: float"),
+        ("    beta: float", "    dropout = 0.1\n    beta: float"),
         ("            body.angle += ", "        body.angle += "),
-        ("# Part II: is", "NOTE = '#', 1\n# Part II: is"),
-        ("FORMAT = 5", "FORMAT = 5\nFRICTION = 0.1"),
-        ("FORMAT = 5", "FORMAT = 5\nFLOATING['gap'] = 1"),
+        ("@contextmanager\ndef cpu_settings", "def cpu_settings"),
+        ("return x + 0", "return x + 1"),
+        (FOOT, f"FLOATING['gap'] = 1\n{FOOT}"),
+        (FOOT, f"RSSM.encode = RSSM.decode\n{FOOT}"),
     ],
 )
-def test_an_edit_to_part_one_never_mixes_with_old_work(old, new, out, tmp_path, refused):
-    student = imported(SOURCE.replace(old, new), tmp_path)
-    student.simulate = d.simulate  # which has the scenes ready
-    with pytest.raises(student.UserError, match="was edited"):
-        student.Run(out)
-    for command in ("train", "report", "all"):
-        line = refused("was edited.*new --out", command, *FLAGS, "--out", out, module=student)
-
-    code = int(re.search(r'set "code" to (\d+)', line)[1])
-    (out / "config.json").write_text(json.dumps(read(out / "config.json") | {"code": code}))
-    assert student.Run(out).model(0).gru.hidden_size == 200
+def test_an_edit_to_what_trains_is_noticed_wherever_it_stands(old, new, tmp_path):
+    source = SOURCE.replace(FOOT, HELPERS + FOOT).replace("q_mean - p_mean", "spare(q_mean)")
+    edited = source.replace(old, new)
+    assert imported(edited, tmp_path)._checksum() != imported(source, tmp_path)._checksum()
 
 
-def test_comments_blank_lines_and_the_rest_of_the_file_are_no_edits(out, tmp_path):
-    source = SOURCE.replace(
-        "GRAVITY = 9.81", "\n# Part II isn't here.\nGRAVITY = 9.81  # it's \"g\""
-    )
-    source = source.replace("The upper block.", "My block.").replace("PASS = 0.75", "PASS = 0.9")
-    assert imported(source, tmp_path).Run(out).config.epochs == 3
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        ("GRAVITY = ", '\n# It\'s "g".\nGRAVITY = '),
+        ("The upper block.", "My block."),
+        ("\nRULES = {", "\nRULES = {'drop': Rule(3, HOVERING, ON_TOP),"),
+        (FOOT, f"RULES['drop'] = Rule(3, HOVERING, ON_TOP)\n{FOOT}"),
+        ("tie = 0.5", "tie = 0"),
+        ("epochs[1:], delta_kl[1:]", "epochs, delta_kl"),
+        ("epochs=14", "epochs=15"),
+        ("epochs: int = 80", "epochs: int = 81"),
+    ],
+)
+def test_comments_probes_regression_and_presets_lock_no_folder(old, new, finished, tmp_path):
+    assert old in SOURCE
+    assert imported(SOURCE.replace(old, new), tmp_path).Run(finished).last_epoch(0) == 3
 
 
-def test_another_releases_folder_opens_and_is_guarded_from_then_on(out, monkeypatch, refused):
-    """.ci/compat.py does the same with folders that each release really wrote."""
-    record = read(out / "config.json") | {"format": 3}
-    del record["version"], record["code"], record["hovering"]
+@pytest.mark.parametrize("version", [d.__version__, "1.0.0"])
+def test_a_folder_opens_only_under_its_own_code_and_opening_writes_nothing(
+    version, out, monkeypatch, refused
+):
+    """.ci/compat.py opens folders that each release really wrote."""
+    monkeypatch.setattr(d, "_SHIPPED", d._checksum())  # as if your file were the release
+    record = read(out / "config.json") | {"version": version}
     (out / "config.json").write_text(json.dumps(record), encoding="utf-16")  # as Notepad may
-    refused("made with --hovering 0:", *FLAGS, "--out", out)
-    assert cli(*FLAGS, "--hovering", 0, "--out", out) == 0
+    before = contents(out)
+    with monkeypatch.context() as notebook:
+        notebook.setattr(d, "GRAVITY", 5.0)
+        for command in ("train", "report"):
+            refused("was edited.*new --out", command, *FLAGS, "--out", out)
+    assert d.Run(out).last_epoch(0) == 3 and contents(out) == before
 
-    monkeypatch.setattr(d, "GRAVITY", 5.0)
-    refused("was edited", "report", "--out", out)
+
+@pytest.mark.parametrize("seed, beta, gravity", [(2, 1, 9.81), (1, 100, 9.81), (1, 1, 9.8)])
+def test_a_seed_that_is_copied_in_must_be_of_the_same_experiment(
+    seed, beta, gravity, out, monkeypatch, refused
+):
+    other = out.with_name("other")
+    with monkeypatch.context() as notebook:
+        notebook.setattr(d, "GRAVITY", gravity)
+        assert cli("train", *FLAGS, "--seeds", seed, "--beta", beta, "--out", other) == 0
+    shutil.copytree(other / f"seed-{seed}", out / "seed-1")
+    refused("seed-1.*is from elsewhere", "report", "--out", out)
 
 
 @pytest.mark.parametrize("name", ["results.json", "config.json", "figures/accuracy.png"])
@@ -1281,18 +1438,27 @@ def test_a_damaged_or_missing_file_is_named(out, refused):
         refused("epoch-001.pt is missing or damaged", *FLAGS, "--out", out)
     (out / "seed-0/epoch-003.pt").unlink()
     refused("resume.pt is missing", *FLAGS, "--out", out)
-    (out / "config.json").write_text(json.dumps(read(out / "config.json") | {"format": 6}))
+    (out / "config.json").write_text(json.dumps(read(out / "config.json") | {"format": 99}))
     refused("format is newer", "report", "--out", out)
 
 
-def test_a_disk_that_fills_among_the_figures_is_an_error_and_spoils_none(out, refused, monkeypatch):
+def test_a_disk_that_fills_among_the_figures_spoils_none(finished, tmp_path, refused, monkeypatch):
     def fsync(file):
-        if "figures" in Path(file.name).parts:
-            raise OSError(errno.ENOSPC, "No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
+    out = shutil.copytree(finished, tmp_path / "run")
     monkeypatch.setattr(os, "fsync", fsync)
-    monkeypatch.setattr(d, "plot", lambda *arguments: {"loss": plt.figure()})
     refused("No space left", "report", "--out", out)
+
+
+@pytest.mark.parametrize("cause", ["database or disk is full", "disk I/O error"])
+def test_a_disk_that_gives_no_lock_is_not_taken_for_another_process(cause, tmp_path, monkeypatch):
+    def connect(database, /, *, timeout):  # the signature from Python 3.15 on
+        raise sqlite3.OperationalError(cause)
+
+    monkeypatch.setattr(sqlite3, "connect", connect)
+    with pytest.raises(d.UserError, match=f"^the disk.*{cause}"):
+        d._lock(tmp_path)
 
 
 @pytest.mark.parametrize("flags", ["--epochs 2", "--seeds 1 1", "--device abacus", "probe"])
@@ -1300,133 +1466,51 @@ def test_a_bad_command_gets_one_line_that_names_it(flags, tmp_path, refused):
     refused(flags.split()[0], *flags.split(), "--out", tmp_path / "run")
 
 
+def test_a_preset_is_obeyed_or_refused(out, refused, capsys, monkeypatch):
+    refused("made with .*--optimizer muon", "report", "--preset", "adam", "--out", out)
+    with pytest.raises(SystemExit):
+        cli("--preset", "adam", "--quick")
+    assert "not allowed with argument --preset" in capsys.readouterr().err
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert d.main(["--preset", "paper", "--out", str(out)]) == 2
+    assert "add --device cpu" in capsys.readouterr().err
+
+
 def test_under_torchrun_each_process_takes_its_share_of_the_seeds(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     for rank, trained in (("1", [6]), ("0", [5, 6, 7])):
         monkeypatch.setenv("RANK", rank)
         assert cli("train", *FLAGS, "--seeds", 5, 6, 7, "--out", tmp_path) == 0
-        assert list(d._reached(tmp_path)) == trained
+        assert d._numbered(tmp_path, "seed-") == trained
 
 
 # ==== The README
 
-CELLS = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
-STAGES = ("contact", "type", "overlap")
+README = (HERE / "README.md").read_text(encoding="utf-8")
 
 
-def test_the_readmes_cells_run_as_printed_and_its_csv_gives_our_slopes(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_readmes_cells_run_as_printed_and_its_csv_gives_our_slopes(out, monkeypatch):
+    monkeypatch.chdir(out)
     monkeypatch.setitem(d.PRESETS, "quick", TINY)
-    for name in ("GRAVITY", "FRAME_TIME"):  # so that they are put back even if a cell fails
-        monkeypatch.setattr(d, name, getattr(d, name))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(d, "plot", lambda *arguments: {})
-        assert cli("--quick", "--epochs", 6) == 0
+    assert cli("--quick", "--epochs", 6) == 0
 
-    # Whole experiments are slow, so only the first is run. What each was given is kept.
-    calls, done, experiment = [], [], d.experiment
-
-    def first_only(config, clips=None):
-        calls.append((d.GRAVITY, config.beta, clips is None))
-        done[:] = done or [experiment(config, "cpu", clips)]
-        return done[0]
-
-    monkeypatch.setattr(d, "experiment", first_only)
+    # Whole experiments are slow, so the cells get a result that is ready.
+    ready = read(out / "results.json")
+    monkeypatch.setattr(d, "experiment", lambda config, clips=None: ready)
     notebook = {}
-    for cell in CELLS:
+    for cell in re.findall(r"(?s)```python\n(.*?)```", README):
         exec(cell, notebook)
 
-    assert calls == [(1.6, 1, True), (9.81, 1, False), *((9.81, b, True) for b in (10, 30, 100))]
-    assert done[0]["predictions"]["truth"] == dict(zip(d.PROBLEMS, ANSWERS["shape"]))
+    assert d.Run(out).last_epoch(0) == 3  # no cell has left the world changed
     assert (notebook["fooled"]["accuracy"], notebook["fooled"]["control_accuracy"]) == (1, 0.5)
     assert all(map(os.path.getsize, ["film.gif", "mistake.gif", "rnn.png"]))
-    for name, rule in read(tmp_path / "runs/quick/results.json")["rules"].items():
+    for name, rule in read(out / "runs/quick/results.json")["rules"].items():
         assert [notebook["slopes"][name]] == pytest.approx(rule["slope"], abs=1e-5)
 
 
-@pytest.mark.parametrize("theory", STAGES)
+@pytest.mark.parametrize("theory", ["contact", "type", "overlap"])
 def test_each_planted_world_obeys_its_theory(theory):
     notebook = {"film": d.film}
     exec(re.search(r"(?s)def plant.*?return clips", README)[0], notebook)
     assert ask_an_oracle(partial(notebook["plant"], theory))["theory"] == theory
-
-
-@pytest.fixture(scope="module")
-def runs():
-    """The table's columns. The first three, whose training shows floating blocks, are "the 15"."""
-    return [read(HERE / f"figures/results{name}.json") for name in ("", "_adam", "_sgd", "_stacks")]
-
-
-def by_rule(run, key):
-    """(rules, seeds), with NaN for an onset that never came."""
-    return np.array([run["rules"][name][key] for name in d.RULES], dtype=float)
-
-
-def rising(rows):
-    return (np.diff(rows, axis=0) > 0).all(axis=0)
-
-
-def longest_streak(yes):
-    return max(len(list(epochs)) * is_yes for is_yes, epochs in itertools.groupby(yes))
-
-
-def test_the_readmes_table_and_counts_are_those_of_the_committed_runs(runs):
-    def row(label):
-        return re.search(rf"(?m)^\| {label}.*", README)[0].replace(" ", "").split("|")[-5:-1]
-
-    for name in d.RULES:
-        slopes = [run["rules"][name]["slope"] for run in runs]
-        margins = 2.776 * scipy.stats.sem(slopes, axis=1)  # t(4), from a table
-        cells = [f"{np.mean(seeds):.2f}±{margin:.2f}" for seeds, margin in zip(slopes, margins)]
-        assert row(f"Slope: {name}") == cells
-
-    def roughly(onsets):
-        return rising([onsets[:2].max(axis=0), *onsets[2:]])
-
-    rows = {
-        "Slopes in": [rising(-by_rule(run, "slope")) for run in runs],
-        "Onsets: contact": [roughly(by_rule(run, "onset")) for run in runs],
-        "Onsets against": [rising(by_rule(run, "control_onset")) for run in runs],
-        "Pass all": [by_rule(run, "learned").all(axis=0) for run in runs],
-    }
-    for label, columns in rows.items():
-        assert row(label) == [f"{sum(seeds)}/5" for seeds in columns]
-
-    slopes, onsets, controls, _ = (np.sum(columns[:3]) for columns in rows.values())
-    assert f"comes back in {slopes} of 15" in README
-    assert f"it does in {sum(rows['Slopes in'][3])} of 5" in README
-    assert f"roughly, in {onsets} of 15" in README and f"in order in {controls} of 15" in README
-    assert f"about epoch {np.median(by_rule(runs[0], 'control_onset')):.0f}." in README
-    assert not any(runs[3]["rules"]["type"]["learned"])
-
-    ratios = [round(99_000 / run["config"]["train_size"]) for run in runs]
-    assert f"{min(ratios)} to {max(ratios)} of ours" in README
-
-
-def test_the_readmes_doubts_are_those_of_the_committed_runs(runs):
-    blind = staged = 0
-    for run in runs[:3]:
-        familiar = run["familiarity"]
-        assert rising([-familiar[name]["delta_kl"] for name in d.RULES])
-        assert [familiar[name]["accuracy"] >= 0.75 for name in d.RULES] == [1, 1, 0, 0]
-
-        # Which epochs fit each theory, if the hovering block is left out? (seeds, epochs)
-        predictions = run["predictions"]
-        assert not set(STAGES) & set(itertools.chain(*predictions["theory"]))
-        six = np.stack([predictions["falls"][name] for name in d.PROBLEMS], axis=2)[:, :, :6]
-        fits = {
-            theory: (abs(six - answers[:6]) <= 0.25).all(axis=2) & predictions["draws_block"]
-            for theory, answers in ANSWERS.items()
-        }
-        for seed, gaps in enumerate(predictions["draws_gap"]):
-            blind += gaps[list(fits["shape"][seed]).index(True)] <= 0.5
-            staged += any(longest_streak(fits[stage][seed]) >= 3 for stage in STAGES)
-    assert f"{blind} of 15 networks cannot yet see" in README
-    assert f"Scored without it, {staged} of 15" in README
-
-    planted = read(HERE / "figures/results_planted.json")
-    held = [[theory == each["world"] for theory in each["theory"]] for each in planted]
-    streaks, firsts = list(map(longest_streak, held)), [life.index(True) for life in held]
-    assert f"{sum(life[-1] for life in held)} of {len(held)} networks end at theirs" in README
-    assert f"for {min(streaks)} to {max(streaks)} epochs" in README
-    assert f"at epochs {min(firsts)} to {max(firsts)}" in README

@@ -4,9 +4,9 @@ The releases come from git's history. Set OMP_NUM_THREADS=1, so that all version
 """
 
 import contextlib
+import copy
 import importlib
 import io
-import json
 import os
 import re
 import shutil
@@ -25,7 +25,8 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 import dev_sgd as new  # noqa: E402
 
-RELEASES = {1: "a1ec7f5", 2: "f90484c", 3: "73d0b21", 4: "9258ed6"}  # by their folders' format
+# By the format of their folders.
+RELEASES = {1: "a1ec7f5", 2: "f90484c", 3: "73d0b21", 4: "9258ed6", 5: "97d480a"}
 TINY = "--quick --train-size 4 --batch-size 2 --val-size 2 --probes 2 --device cpu".split()
 
 
@@ -34,12 +35,26 @@ def released(commit: str, name: str) -> str:
 
 
 def run(module: Any, *arguments: Any, status: int = 0) -> str:
-    """What a command prints. A release is told to use float32, as today's file does on a CPU."""
-    words = [*map(str, arguments), *([] if module is new else ["--float32"])]
+    """What a command prints. Early releases are told to use float32, as today's file does."""
+    words = [*map(str, arguments), *(["--float32"] if module.FORMAT < 5 else [])]
     printed = io.StringIO()
     with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
         assert module.main(words) == status, (words, printed.getvalue())
     return printed.getvalue()
+
+
+def save_time(module: Any) -> None:
+    """The commands here film the same few scenes again and again, so the poses are kept."""
+    simulate, seen = module.simulate, {}
+
+    def remembered(scenes: np.ndarray, *more: Any, **named: Any) -> Any:
+        key = scenes.tobytes(), repr([more, named]), module.GRAVITY
+        if key not in seen:
+            seen[key] = simulate(scenes, *more, **named)
+        return copy.deepcopy(seen[key])
+
+    module.simulate = remembered
+    module._SCENES_PER_PROBLEM = 4
 
 
 def contents(folder: Path) -> dict[Path, bytes]:
@@ -55,14 +70,15 @@ def surprises(folder: Path) -> np.ndarray:
 def a_finished_folder(old: Any, folder: Path) -> None:
     run(old, *TINY, "--epochs", 3, "--out", folder)
     before, table = contents(folder), surprises(folder)
-    record = json.loads(before.pop(folder / "config.json"))
 
     for epoch in range(4):
         saved = torch.load(folder / f"seed-0/epoch-00{epoch}.pt", weights_only=True)["model"]
         opened = new.Run(folder).model(0, epoch).state_dict()
         assert all(torch.equal(saved[name], opened[name]) for name in saved)
 
-    # The releases rounded their videos to 8 bits, which moves a young network's surprise a little.
+    assert contents(folder) == before, "opening a folder wrote to it"
+
+    # Early releases rounded their videos to 8 bits, which moves a young network's surprise a little.
     run(new, "report", "--device", "cpu", "--out", folder)
     assert np.allclose(surprises(folder), table, rtol=0.01, atol=0.03)
 
@@ -71,7 +87,7 @@ def a_finished_folder(old: Any, folder: Path) -> None:
     assert all(
         data in after.values() for path, data in before.items() if "figures" not in path.parts
     )
-    assert record.items() <= json.loads(after[folder / "config.json"]).items()
+    assert after[folder / "config.json"] == before[folder / "config.json"]
 
 
 def a_killed_folder(old: Any, folder: Path, *flags: Any) -> None:
@@ -102,12 +118,30 @@ def a_killed_folder(old: Any, folder: Path, *flags: Any) -> None:
     assert all((was[name] - now[name]).abs().max() <= tolerance for name in was)
 
 
+def the_same_weights(old: Any, *flags: str) -> None:
+    """From birth. `Run` relies on this when it opens another release's folder."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for module in (old, new):
+            run(
+                module,
+                "train",
+                *TINY,
+                "--epochs",
+                3,
+                *flags,
+                "--out",
+                Path(scratch, module.__name__),
+            )
+        was, now = (new.Run(folder).model(0).state_dict() for folder in Path(scratch).iterdir())
+    assert all(torch.equal(was[name], now[name]) for name in was), flags
+
+
 def the_released_readme() -> None:
     """Its cells as they were printed, with a tiny network's life in place of a quick one."""
     sizes = {"train_size": 4, "batch_size": 2, "val_size": 2, "probes": 2, "epochs": 3}
-    run(new, "train", *TINY, "--epochs", 6)
-    cells = re.findall(r"```python\n(.*?)```", released(RELEASES[4], "README.md"), re.DOTALL)
-    assert len(cells) == 7
+    run(new, *TINY, "--epochs", 6)
+    cells = re.findall(r"```python\n(.*?)```", released(RELEASES[5], "README.md"), re.DOTALL)
+    assert len(cells) == 10
 
     notebook: dict[str, Any] = {}
     with mock.patch.dict(new.PRESETS, quick=replace(new.PRESETS["quick"], **sizes)):
@@ -115,10 +149,12 @@ def the_released_readme() -> None:
             for cell in cells:
                 exec(cell, notebook)
     assert (notebook["fooled"]["accuracy"], notebook["fooled"]["control_accuracy"]) == (1, 0.5)
-    assert all(map(os.path.getsize, ["film.gif", "imagination.png", "mistake.gif", "no_ls.png"]))
+    assert all(map(os.path.getsize, ["film.gif", "mistake.gif", "rnn.png"]))
 
 
 if __name__ == "__main__":
+    assert new._SHIPPED == new._checksum(), f"set _SHIPPED to {new._checksum()} in dev_sgd.py"
+    save_time(new)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         sys.path.append(scratch)
@@ -127,6 +163,7 @@ if __name__ == "__main__":
             Path(f"release_{format}.py").write_text(source, encoding="utf-8")
             importlib.invalidate_caches()
             old = importlib.import_module(f"release_{format}")
+            save_time(old)
 
             a_finished_folder(old, Path(f"finished-{format}"))
             a_killed_folder(old, Path(f"muon-{format}"))
@@ -135,6 +172,10 @@ if __name__ == "__main__":
                 sgd = "--optimizer sgd --lr 1e-4 --stills 1".split()
                 a_killed_folder(old, Path(f"sgd-{format}"), *sgd)
             print(f"folders of format {format} open, and go on", flush=True)
+
+        the_same_weights(old, "--stills", "1")
+        the_same_weights(old, *"--networks residual --optimizer adam --recipe centred".split())
+        print("training gives the last release's weights", flush=True)
 
         the_released_readme()
         print("the released README's cells run")
