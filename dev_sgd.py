@@ -86,7 +86,10 @@ Results = dict[str, Any]
 def replicate(
     config: "Config | None" = None, seed: int = 0, device: str | None = None
 ) -> dict[str, float]:
-    """The paper, for the one network that `seed` picks: print(replicate()) takes a few minutes."""
+    """The paper, for the one network that `seed` picks: print(replicate()) takes a few minutes.
+
+    The command line takes the same steps in section 14, where it also saves them.
+    """
     config = config or PRESETS["quick"]  # the settings, which are just below
     clips = film(training_scenes(config))  # a world of falling blocks (sections 1 to 3)
     model = make_model(config, seed, device)  # a network that predicts video (5)
@@ -94,7 +97,7 @@ def replicate(
 
     # Let it watch the world (6), and after each epoch see how much the impossible surprises it.
     scores = []
-    with cpu_settings(config):  # only for speed (8)
+    with cpu_settings(config):  # for speed, and the same digits every time (8)
         for _ in develop(model, make_optimizer(model, config), clips, config, seed):
             scores.append(evaluate(model.surprise, stimuli))
 
@@ -139,7 +142,7 @@ class Config:
     pixel_stride: int = 32  # the loss scores 1 pixel in N
 
     optimizer: str = "muon"  # the kind of gradient step
-    schedule: str = "ramp"  # "ramp" takes lr up and down; "steps" divides it by 10 every 50 epochs
+    schedule: str = "ramp"  # lr goes up and down ("ramp"), falls ("steps"), or stays ("none")
     lr: float = 4e-3  # highest learning rate
     batch_size: int = 16  # clips in one gradient step
     recipe: str = "plain"  # "centred" subtracts the wall from frames, and makes Adam forget sooner
@@ -1285,7 +1288,7 @@ def make_optimizer(model: RSSM, config: Config) -> Optimizer:
 def regress(delta_kl: Sequence[float] | Array) -> Any:
     """Ordinary least squares (OLS): the line with the least squared error, through a rule's curve.
 
-    The curve begins at epoch 0, which is untrained, and is left out.
+    The curve begins at epoch 0, before the network has seen anything move. That is left out.
     """
     epochs = np.arange(len(delta_kl))
     return scipy.stats.linregress(epochs[1:], delta_kl[1:])
@@ -1545,7 +1548,7 @@ _TALL_L: Ranges = {  # a thin foot and a tall column: a very lopsided L
     "height": (0.9, 1.0),
 }
 OTHER_SCENES: dict[str, Ranges] = {  # changes to each rule's `test`
-    "contact": _LOW,  # it falls 7 pixels, in place of 16
+    "contact": _LOW,  # it falls about 7 pixels, in place of 15
     "type": _LOW,  # and here in place of 12
     "overlap": {"supported": (0.1, 0.15)},  # the square is further out
     "shape": _TALL_L,
@@ -1837,8 +1840,9 @@ An onset is the epoch at which a network came to pass a rule.
                                        usual scenes         other scenes"""
 
 _THEORIES_HEADING = """
-Asked what falls, a baby goes from the theory 'stays' (nothing falls) through
-the four rules. 'middle' is a shortcut that no baby takes. Network by network:"""
+We also ask each network what will fall, and see which theory its answers fit.
+Babies begin with 'stays' (nothing falls), and then gain the rules in turn.
+'middle' is a shortcut that no baby takes. Each line is one network:"""
 
 
 def summarise(results: Results) -> str:
@@ -1847,7 +1851,7 @@ def summarise(results: Results) -> str:
     other = _findings(results["other_scenes"]) if results.get("other_scenes") else {}
     lines = [_HEADINGS]
     for label in usual:
-        lines.append(f"{label:38} {usual[label]:20} {other.get(label, '')}")
+        lines.append(f"{label:38} {usual[label]:19}  {other.get(label, '')}")
 
     if predictions := results.get("predictions"):
         lines.append(_THEORIES_HEADING)
@@ -1891,7 +1895,7 @@ def _life_story(predictions: Results, i: int) -> str:
         if abs(predictions["falls"][name][i][-1] - truth) > TOLERANCE:
             wrong.append(name)
 
-    ending = f"is wrong about the scenes {wrong}" if wrong else "gets every scene right"
+    ending = f"fails the problems {wrong}" if wrong else "solves every problem"
     if not predictions["draws_block"][i][-1]:
         ending = "draws no block"
     return f"  {' then '.join(map(repr, held)) or 'no theory fits'}; at the end it {ending}"
@@ -1948,7 +1952,7 @@ def _delta_kl_panel(ax: Axes, rules: Results) -> None:
             ax.errorbar(epochs.mean(), points.mean(), _margin(points), fmt="o", color=colour)
 
     ax.set(xlabel="epoch", ylabel="extra surprise if the block stays (delta KL, nats)")
-    ax.set_title("Fitted lines and binned epochs, with 95% intervals (faint: each seed)")
+    ax.set_title("Lines and bins, with 95% intervals (faint: each seed)")
     ax.legend()
 
 
@@ -1957,11 +1961,17 @@ def _other_scenes_figure(results: Results) -> Figure:
     figure, axes = plt.subplots(2, 2, sharey="row", height_ratios=[1, 3], figsize=(12, 7))
     figure.suptitle(
         "The same networks, tested on the same four rules. Each picture shows a block as it is let "
-        "go, and faintly, a moment later.\nBabies learn the rules from left to right. The "
-        "paper takes the steepest line for the rule that a network learned first."
+        "go, and faintly, a moment later.\nBabies learn the rules from left to right. The paper "
+        "reads a steeper line as a rule that the network learned earlier."
     )
-    _half(axes[:, 0], "The usual scenes", results["rules"], make_stimuli(1))
-    _half(axes[:, 1], "Other scenes", results["other_scenes"], make_other_stimuli(1))
+    left, right = axes.T
+    _half(left, "The usual scenes: long falls, slow tumbles", results["rules"], make_stimuli(1))
+    _half(
+        right,
+        "Other scenes: short falls, bold tumbles",
+        results["other_scenes"],
+        make_other_stimuli(1),
+    )
     return figure
 
 
@@ -2062,7 +2072,7 @@ def _strip(ax: Axes, video: Tensor, label: str) -> None:
 # those that you trust: before version 2.10, torch could be made to run code from a file.
 #
 #     config.json           the settings; the `format`, the `version`, and a checksum of the `code`
-#     seed-N/epoch-000.pt   a snapshot an epoch: `model`, `train_loss`, `val_loss`, and its `origin`
+#     seed-N/epoch-000.pt   a snapshot an epoch: `model`, `train_loss`, `val_loss` and `origin`
 #     seed-N/resume.pt      the optimiser's state, until the seed is finished
 #     results.json          what `analyse` returns, and the `losses`
 #     surprise.csv          seed,epoch,rule,pair,expected,violated,control; a pair is a probe
@@ -2071,7 +2081,7 @@ def _strip(ax: Axes, video: Tensor, label: str) -> None:
 FORMAT = 6
 _OLD_DEFAULTS = {"recipe": "plain", "stills": 0, "hovering": 0}  # before formats 2, 3 and 4
 _SOURCE = Path(__file__).read_text(encoding="utf-8")  # as it was when imported
-_SHIPPED = 1748454792  # the `_checksum` of this release, before anyone has edited it
+_SHIPPED = 1857199749  # the `_checksum` of this release, before anyone has edited it
 
 
 class Run:
@@ -2095,7 +2105,7 @@ class Run:
         flags = " ".join(f"{_flag(name)} {self.record[name]}" for name in other)
         _require(not flags, f"{out} was made with {flags}: add those flags, or use a new --out")
 
-        # Every release trains alike, so another release's folder counts as trained by our code.
+        # No release has changed how training works, so our unedited code may open its folders.
         is_ours = record.get("version") == __version__
         code = record.get("code") if is_ours else _SHIPPED
         advice = "undo the edit, or use a new --out"
@@ -2173,9 +2183,10 @@ def _training_code() -> str:
     lines = _SOURCE.split("\n")
     statements = ast.parse(_SOURCE).body
 
-    # Begin with these functions. Take each statement that is about one of them, as its first words
+    # Begin with two functions. Take each statement that is about one of them, as its first words
     # tell. Whatever names it uses are needed too, so they join the list that we are going through.
-    needed = ["training_scenes", "film", "make_model", "make_optimizer", "develop"]
+    needed = ["train", "training_scenes"]
+    harmless = ["Run", "_begin", "_ALLOWED"]  # `train` uses these, but they change no weight
     code = ""
     for name in needed:
         for above, statement in itertools.pairwise(statements):
@@ -2186,7 +2197,7 @@ def _training_code() -> str:
                 code += f"{text}\n"
 
                 used = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
-                needed += sorted(used.difference(needed, ["_ALLOWED"]))  # limits train nothing
+                needed += sorted(used.difference(needed, harmless))
     return code
 
 
@@ -2282,8 +2293,8 @@ def _train_seed(run: Run, seed: int, model: RSSM, clips: Clips) -> None:
             print(f"seed {seed} is already trained\n", end="")
             return
 
-        # Go on from the epoch in resume.pt. Up to epoch 1 that file may be missing, so there we go
-        # on from epoch 0, whose optimiser is new, or from -1 if there is no snapshot.
+        # Go on from the epoch in resume.pt. Before epoch 2 that file may not exist yet. Then we go
+        # on from epoch 0 with a new optimiser, or from birth (-1) if there is no snapshot at all.
         optimizer = make_optimizer(model, config)
         saved: Any = run.load(resume) if last > 1 else {"epoch": min(last, 0), "state": {}}
         for epoch in range(saved["epoch"] + 1):  # a damaged one is named now, and not hours later
@@ -2314,11 +2325,11 @@ def _threads(wanted: int, config: Config, device: str) -> ThreadPoolExecutor:
 
 
 def report(run: Run, device: str, seeds: Sequence[int] = ()) -> None:
-    """Test the finished seeds afresh; if there is none, the others, as far as all have come."""
+    """Test the finished seeds. If there are none, test the rest, to the last shared epoch."""
     reached = {seed: run.last_epoch(seed) for seed in seeds or _numbered(run.out, "seed-")}
     finished = [seed for seed in reached if reached[seed] == run.config.epochs]
     seeds = finished or [seed for seed in reached if reached[seed] >= 3]
-    _require(seeds, f"no such seed of {run.out} has 3 epochs yet: `train` first")
+    _require(seeds, f"{run.out} has under 3 epochs of seeds {list(reached)}: `train` first")
     epochs = range(min(reached[seed] for seed in seeds) + 1)
     config = replace(run.config, seeds=tuple(seeds))
     test = _make_test(config.probes, device)
@@ -2363,7 +2374,7 @@ def _csv(seeds: Sequence[int], scores: Table) -> bytes:
 
 
 def _replace_numbers(path: Path, data: bytes) -> None:
-    """Other numbers stay, as in results-1a2b3c4d.json: their snapshots or code may be gone."""
+    """Keep the old file, as in results-1a2b3c4d.json, since it may be impossible to make again."""
     if path.exists():
         earlier = path.read_bytes()
         if earlier == data:  # then leave it alone: someone may have it open
@@ -2383,7 +2394,7 @@ def _write_figures(run: Run, seed: int, results: Results) -> None:
 
     truth = draw(film(sample_scenes(1, ranges=LOPSIDED)))
     videos = {"what really\nhappens": truth}
-    for power in (0.3, 0.5, 0.7, 1):  # most happens early, so the ages are even on a log scale
+    for power in (0.3, 0.5, 0.7, 1):  # most happens early, so most of these ages are young
         epoch = round(last**power)
         videos[f"imagined at\nepoch {epoch}"] = run.model(seed, epoch).imagine(truth, RELEASE)
 
@@ -2463,7 +2474,8 @@ def _dispatch(
         raise UserError(f"--device {device} does not work here: {error!r:.150}") from None
 
     if command == "report":
-        # It takes its settings from the folder. Those that you name, or a preset's, must agree.
+        # It takes its settings from the folder, and those that you name must agree. So must a
+        # preset's, unless the preset is there to name the folder.
         named = asdict(config) if preset and out else settings
         report(Run(folder, **named), device, settings.get("seeds", ()))
     else:

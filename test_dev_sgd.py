@@ -1107,8 +1107,8 @@ def test_the_summary_tells_what_was_planted_side_by_side():
     assert row("pass every", results) == ["4 of 5 networks", "5 of 5 networks"]
 
     text = d.summarise(results)
-    assert "'stays' then 'type' then 'shape'; at the end it gets every scene right" in text
-    assert text.count("'middle'; at the end it is wrong about the scenes ['hovering']") == 4
+    assert "'stays' then 'type' then 'shape'; at the end it solves every problem" in text
+    assert text.count("'middle'; at the end it fails the problems ['hovering']") == 4
     assert max(map(len, text.splitlines())) <= 80
 
 
@@ -1363,6 +1363,7 @@ HELPERS = "def spare(x):\n    return nudge(x)\ndef nudge(x):\n    return x + 0\n
         ("    beta: float", "    dropout = 0.1\n    beta: float"),
         ("            body.angle += ", "        body.angle += "),
         ("@contextmanager\ndef cpu_settings", "def cpu_settings"),
+        ("film(run.scenes())", "film(run.scenes(), ballast=True)"),
         ("return x + 0", "return x + 1"),
         (FOOT, f"FLOATING['gap'] = 1\n{FOOT}"),
         (FOOT, f"RSSM.encode = RSSM.decode\n{FOOT}"),

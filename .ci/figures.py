@@ -1,8 +1,8 @@
 """Make figures/ again. Run by hand from the project's root:
 
-    python .ci/figures.py [default] [adam] [stacks] [sgd] [planted] [comparison]
+    python .ci/figures.py [default] [adam] [stacks] [sgd] [planted] [comparison] [scenes]
 
-With no argument it does all six, which takes most of a day on two cores. A stopped run goes on from
+With no argument it does all seven, which takes most of a day on two cores. A stopped run goes on from
 runs/. The planted worlds are kept there as they finish, so delete runs/planted after an edit.
 """
 
@@ -28,6 +28,12 @@ RUNS = {  # name: file in figures/, title, command line
     "stacks": ("results_stacks.json", "Adam, stacks only", "all --preset adam --stacks 1"),
 }
 PLANTED = [(world, seed) for world in ("contact", "type", "overlap") for seed in range(3)]
+REASONS = {
+    "contact": "it touches nothing",
+    "type": "it touches only a side",
+    "overlap": "too little of it is supported",
+    "shape": "its weight is past the edge",
+}
 
 
 def publish(name: str, content: Any) -> None:
@@ -135,8 +141,26 @@ def problem_key(figure: Any, truth: dict[str, float]) -> None:
         ax.set_xlabel(f"falls (babies:\n{min(ages):g} months)" if truth[name] else "stays (dashed)")
 
 
+@d._our_style()
+def scenes() -> None:
+    """For the README's first screen: a probe of each rule, with where its block goes."""
+    figure, axes = plt.subplots(1, len(d.RULES), figsize=(10, 2.9))
+    for ax, (name, rule) in zip(axes, d.RULES.items()):
+        plain = {"side": 1, "l_shaped": -1, "roll": 0, "hue": 0.58, "hue_step": 0.47}
+        clip = d.film(d.sample_scenes(1, ranges=plain | rule.test))
+        video = d.draw(clip)[0]
+        d._strip(ax, video[:1].lerp(video[-1:], 0.2), "")
+
+        # The path of its centre of mass, in the picture's rows and columns.
+        x, y, _ = clip.poses[0].T.numpy()
+        ax.plot(d.PIXELS / 2 + 0.5 + x, d.PIXELS / 2 + 0.5 - y, "k.", markersize=3)
+        ax.set(xlim=(4, 52), ylim=(62, 18), xlabel=REASONS[name])
+        ax.set_title(f"{name}: {rule.months} months", weight="bold")
+    figure.savefig("figures/scenes.png")
+
+
 if __name__ == "__main__":
-    others = {"planted": planted, "comparison": comparison}
+    others = {"planted": planted, "comparison": comparison, "scenes": scenes}
     if not set(sys.argv[1:]) <= {*RUNS, *others}:
         sys.exit(__doc__)
     for name in sys.argv[1:] or [*RUNS, *others]:
