@@ -645,7 +645,7 @@ class Clips:
 
     def frames(self, frames: Sequence[int]) -> "Clips":
         """The clips with only these frames. [0] * FRAMES freezes them."""
-        return replace(self, poses=self.poses[:, frames])
+        return replace(self, poses=self.poses[:, torch.tensor(frames)])
 
     def to(self, device: str) -> "Clips":
         return Clips(*(part.to(device) for part in vars(self).values()))
@@ -1991,7 +1991,7 @@ def _accuracy_figure(rules: Results) -> Figure:
             ax.plot(np.mean(rules[name][key], axis=0), color=colour, label=name)
         ax.axhline(PASS, color="black", linestyle="--", label="pass mark")
         ax.set(title=f"Violated surprises more than {rival}", xlabel="epoch")
-    left.set(ylabel="share of probes, over all seeds (0.5 is chance)")
+    left.set_ylabel("share of probes, over all seeds (0.5 is chance)")
     right.legend()
     return figure
 
@@ -2005,7 +2005,7 @@ def _development_figure(predictions: Results) -> Figure:
         ax.plot(falls, "-" if predictions["truth"][name] else "--", color=colour, label=name)
 
     ax.set_title("How often it imagines a fall, once it draws the block")
-    ax.set(xlabel="epoch", ylabel="share of scenes", xlim=0)
+    ax.set(xlabel="epoch", ylabel="share of scenes")
     ax.legend(title="dashed: should stay", bbox_to_anchor=(1, 1))
     return figure
 
@@ -2081,7 +2081,7 @@ def _strip(ax: Axes, video: Tensor, label: str) -> None:
 FORMAT = 6
 _OLD_DEFAULTS = {"recipe": "plain", "stills": 0, "hovering": 0}  # before formats 2, 3 and 4
 _SOURCE = Path(__file__).read_text(encoding="utf-8")  # as it was when imported
-_SHIPPED = 1857199749  # the `_checksum` of this release, before anyone has edited it
+_SHIPPED = 1232831300  # the `_checksum` of this release, before anyone has edited it
 
 
 class Run:
