@@ -78,7 +78,7 @@ def a_finished_folder(old: Any, folder: Path) -> None:
 
     assert contents(folder) == before, "opening a folder wrote to it"
 
-    # Early releases rounded their videos to 8 bits, which moves a young network's surprise a little.
+    # Early releases rounded videos to 8 bits, which moves a young network's surprise a little.
     run(new, "report", "--device", "cpu", "--out", folder)
     assert np.allclose(surprises(folder), table, rtol=0.01, atol=0.03)
 

@@ -2,8 +2,8 @@
 
     python .ci/figures.py [default] [adam] [stacks] [sgd] [planted] [comparison] [scenes]
 
-With no argument it does all seven, which takes most of a day on two cores. A stopped run goes on from
-runs/. The planted worlds are kept there as they finish, so delete runs/planted after an edit.
+With no argument it does them all, which takes most of a day on two cores. A stopped run goes on
+from runs/. The planted worlds are kept there as they finish: delete runs/planted after an edit.
 """
 
 import json
