@@ -70,10 +70,9 @@ def slopes(runs: list[d.Results], stacks: d.Results) -> Iterator[str]:
     yield f"and in {in_order([stacks], 'rules')} of 5 that"
     yield f"only {in_order(runs, 'other_scenes')} of those 15"
 
-    adam = runs[1]["other_scenes"]
-    falls = adam["contact"]["onset"] + adam["type"]["onset"]
-    tumbles = adam["overlap"]["onset"] + adam["shape"]["onset"]
-    yield f"free falls at epochs {span(falls)}, and the tumbles at {span(tumbles)}"
+    adam = {name: np.median(rule["onset"]) for name, rule in runs[1]["other_scenes"].items()}
+    yield "{contact:g} and {type:g} for the free falls".format(**adam)
+    yield "{overlap:g} and {shape:g} for the tumbles".format(**adam)
     assert not any(stacks["rules"]["type"]["learned"])
 
 
