@@ -65,10 +65,10 @@ def fits_without_hovering(predictions: d.Results, theory: str) -> d.Array:
 
 def slopes(runs: list[d.Results], stacks: d.Results) -> Iterator[str]:
     yield from table([*runs, stacks], "rules", with_paper=True)
-    yield from table(runs[:2], "other_scenes", with_paper=False)
+    yield from table(runs, "other_scenes", with_paper=False)
     yield f"comes back in {in_order(runs, 'rules')} of 15 networks"
     yield f"and in {in_order([stacks], 'rules')} of 5 that"
-    yield f"holds in {in_order(runs[:2], 'other_scenes')} of the 10"
+    yield f"holds in {in_order(runs, 'other_scenes')} of those 15"
 
     adam = {name: np.median(rule["onset"]) for name, rule in runs[1]["other_scenes"].items()}
     yield "{contact:g} and {type:g} for the free falls".format(**adam)
@@ -85,7 +85,7 @@ def stages(runs: list[d.Results]) -> Iterator[str]:
             blind += gaps[list(fits["shape"][seed]).index(True)] <= 0.5
             staged += any(longest_streak(fits[stage][seed]) >= d.STREAK for stage in STAGES)
     yield f"{blind} of the 15 still draw"
-    yield f"{staged} of the 15 holds a stage"
+    yield f"{staged} of the 15 hold a stage"
 
     planted = read("_planted")
     ended = sum(life["theory"][-1] == life["world"] for life in planted)
