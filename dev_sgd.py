@@ -43,7 +43,6 @@ Shapes are written (n, T, 3): n scenes or clips, T = 20 frames. A name like `_th
 """
 
 import argparse
-import ast
 import csv
 import io
 import itertools
@@ -51,6 +50,7 @@ import json
 import math
 import os
 import re
+import shlex
 import sqlite3
 import sys
 import time
@@ -58,8 +58,9 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
-from contextlib import closing, contextmanager, redirect_stdout
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
+from importlib.util import decode_source
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -76,7 +77,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-__version__ = "3.0.0"
+__version__ = "4.0.0"
 Array = np.ndarray
 Results = dict[str, Any]
 
@@ -115,7 +116,7 @@ def replicate(
 
 
 class UserError(ValueError):
-    """A problem that the user can mend. The command line shows it as one line."""
+    """A problem that the user can mend. The command line shows it without a traceback."""
 
 
 def _require(condition: Any, message: str) -> None:
@@ -2071,26 +2072,35 @@ def _strip(ax: Axes, video: Tensor, label: str) -> None:
 # A run folder makes the experiment safe to stop, and a command leaves nothing elsewhere. Open only
 # those that you trust: before version 2.10, torch could be made to run code from a file.
 #
-#     config.json           the settings; the `format`, the `version`, and a checksum of the `code`
-#     seed-N/epoch-000.pt   a snapshot an epoch: `model`, `train_loss`, `val_loss` and `origin`
+#     config.json           the settings; the `format`, the `version`, and our text's `checksum`
+#     dev_sgd.py            a copy of this file, as it was when it began the run
+#     seed-N/epoch-000.pt   a snapshot: `model`, `reaction`, `train_loss`, `val_loss` and `origin`
 #     seed-N/resume.pt      the optimiser's state, until the seed is finished
 #     results.json          what `analyse` returns, and the `losses`
 #     surprise.csv          seed,epoch,rule,pair,expected,violated,control; a pair is a probe
 #     figures/              the pictures, with the first seed's network in the videos
+#
+# This file is here to be edited, and old work must never pass for the result of new code. We do not
+# guess which edits matter. We ask two plain questions:
+#
+#     May this file train here?          Only if its whole text is the one that began the run.
+#     May it test the saved networks?    Yes, if they still react to two videos as they did.
 
-FORMAT = 6
+FORMAT = 7
 _OLD_DEFAULTS = {"recipe": "plain", "stills": 0, "hovering": 0}  # before formats 2, 3 and 4
-_SOURCE = Path(__file__).read_text(encoding="utf-8")  # as it was when imported
-_SHIPPED = 1232831300  # the `_checksum` of this release, before anyone has edited it
+_LOSSES = ("train_loss", "val_loss")
+_FILE = Path(__file__).resolve()
+_SOURCE = _FILE.read_bytes()  # as it was when imported
 
 
 class Run:
-    """A run folder. It opens only under the code that trained it, and with its own settings."""
+    """A run folder: its settings and its snapshots. Opening it writes nothing."""
 
-    def __init__(self, out: str | Path, **settings: Any) -> None:
+    def __init__(self, out: str | Path) -> None:
         self.out = Path(out).expanduser()
+        self.copy = self.out / "dev_sgd.py"
         path = self.out / "config.json"
-        _require(path.exists(), f"there is no {path}: `train` into a new or empty --out")
+        _require(path.exists(), f"there is no {path}: `train` first, or give another --out")
         try:
             record = json.loads(path.read_bytes())
             _require("free_nats" in record, "it is another program's")
@@ -2099,17 +2109,7 @@ class Run:
             self.config = Config(**{name: self.record[name] for name in asdict(Config())})
         except (ValueError, TypeError, KeyError) as error:
             raise UserError(f"cannot use {path} as a run's settings: {error!r:.150}") from None
-
-        settings.pop("seeds", None)  # any seed may join a run
-        other = [name for name in settings if settings[name] != self.record[name]]
-        flags = " ".join(f"{_flag(name)} {self.record[name]}" for name in other)
-        _require(not flags, f"{out} was made with {flags}: add those flags, or use a new --out")
-
-        # No release has changed how training works, so our unedited code may open its folders.
-        is_ours = record.get("version") == __version__
-        code = record.get("code") if is_ours else _SHIPPED
-        advice = "undo the edit, or use a new --out"
-        _require(code == _checksum(), f"the code that trained {out} was edited since: {advice}")
+        self.videos = _fixed_videos()
 
     def model(self, seed: int, epoch: int = -1) -> RSSM:
         """A snapshot as a network on the CPU; by default the last that there is."""
@@ -2117,9 +2117,37 @@ class Run:
         if epoch < 0:  # counted from the end, as in a list
             epoch += last + 1
         _require(0 <= epoch <= last, f"seed {seed} of {self.out} has no such epoch")
+        path = self.snapshot(seed, epoch)
+        saved = self.load(path)
+
+        owner = self.copy if self.has_copy() else "the dev_sgd.py that trained it"
+        advice = f"Open it with {owner}, or use a new --out. "
+        advice += "A notebook may need a restart, and whatever it had set for that run."
         model = make_model(self.config, seed, "cpu")
-        model.load_state_dict(self.load(self.snapshot(seed, epoch))["model"])
+        try:
+            model.load_state_dict(saved["model"])
+        except RuntimeError:
+            raise UserError(f"the weights in {path} do not fit this network. {advice}") from None
+
+        # Another kind of CPU moves a reaction by under a millionth, and an edit by far more.
+        if saved.get("reaction"):  # a noisy network has none, and nor has a format before 7
+            is_same = np.allclose(_reaction(model, self.videos), saved["reaction"], rtol=1e-3)
+            _require(is_same, f"{path} is from another world or network than this. {advice}")
         return model
+
+    def began_with(self, source: bytes) -> bool:
+        return self.record.get("checksum") == _crc(source)
+
+    def has_copy(self) -> bool:
+        """A folder has none before format 7, and a copy that was edited is no longer one."""
+        return self.copy.exists() and self.began_with(self.copy.read_bytes())
+
+    def require_settings(self, settings: Results) -> None:
+        """A run keeps its first settings, except that any seed may join it."""
+        other = [name for name in settings if settings[name] != self.record[name]]
+        flags = " ".join(f"{_flag(name)} {self.record[name]}" for name in other if name != "seeds")
+        advice = "add those flags, or use a new --out"
+        _require(not flags, f"{self.out} was made with {flags}: {advice}")
 
     def snapshot(self, seed: int, epoch: int) -> Path:
         return self.out / f"seed-{seed}/epoch-{epoch:03}.pt"
@@ -2127,13 +2155,6 @@ class Run:
     def last_epoch(self, seed: int) -> int:
         """Of the seed's snapshots, or -1 if it has none."""
         return max(_numbered(self.out / f"seed-{seed}", "epoch-"), default=-1)
-
-    def scenes(self) -> Array:
-        """The training scenes."""
-        scenes = training_scenes(self.config)
-        if self.record["format"] < 4:  # those runs took them in turn, so undo `_deck`'s shuffle
-            return scenes[_deck(len(scenes)).argsort().numpy()]
-        return scenes
 
     def save(self, path: Path, **content: Any) -> None:
         buffer = io.BytesIO()
@@ -2160,45 +2181,40 @@ class Run:
         return self.record | {"seeds": path.parent.name}
 
 
+def _crc(source: bytes) -> int:
+    """A checksum of a program's text, whichever line endings or byte-order mark an editor chose."""
+    return zlib.crc32(decode_source(source).encode())
+
+
+def _fixed_videos() -> Tensor:
+    """Two tumbling Ls. They use no rule's scenes, so that you are free to change those."""
+    return draw(film(sample_scenes(2, ranges={"l_shaped": 1, "supported": 0.3, "facing": 1})))
+
+
+@torch.no_grad()
+def _reaction(model: RSSM, videos: Tensor) -> tuple[float, float]:
+    """The total surprise and drawing error. All of the physics and the network go into them."""
+    model.eval()
+    beliefs, surprise = model.observe(model.encode(videos))
+    drawn = model.decode(beliefs.flatten(0, 1), torch.arange(PIXELS**2)[None])
+    error = (drawn.reshape(videos.shape) - videos).square()
+    return surprise.sum().item(), error.sum().item()
+
+
+def _portrait(model: RSSM, twin: RSSM, videos: Tensor) -> Results:
+    """The weights and their reaction, both on the CPU, where `twin` is a spare network."""
+    weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    twin.load_state_dict(weights)
+
+    # A network that you have made noisy even in a test has no one reaction, and goes unchecked.
+    reactions = {_reaction(twin, videos) for _ in range(3)}
+    return {"model": weights, "reaction": reactions.pop() if len(reactions) == 1 else None}
+
+
 def _numbered(folder: Path, prefix: str) -> list[int]:
     """The numbers in names such as seed-3 or epoch-012.pt, in order."""
     endings = [path.stem.removeprefix(prefix) for path in folder.glob(f"{prefix}*")]
     return sorted(int(ending) for ending in endings if ending.isdecimal())
-
-
-def _checksum() -> int:
-    """Of the code that trains, without its docstrings, comments and blank lines."""
-    # The pattern's brackets put back a plain string, in which # begins no comment.
-    code = re.sub(r'(?s)""".*?"""|#[^\n]*|("[^"\n]*"|\'[^\'\n]*\')', r"\1", _training_code())
-    lines = [line.rstrip() for line in code.splitlines() if line.strip()]
-
-    # A notebook can set a number such as GRAVITY without touching the file, so values count too.
-    constants = map(globals().get, re.findall(r"\b[A-Z_]{2,}\b", code))
-    world = [RANGES, NEAR_EDGE, FLOATING, TOUCHING, HOVERING]
-    return zlib.crc32(repr([*lines, *filter(np.isscalar, constants), *world]).encode())
-
-
-def _training_code() -> str:
-    """The statements that training needs, wherever in this file they stand."""
-    lines = _SOURCE.split("\n")
-    statements = ast.parse(_SOURCE).body
-
-    # Begin with two functions. Take each statement that is about one of them, as its first words
-    # tell. Whatever names it uses are needed too, so they join the list that we are going through.
-    needed = ["train", "training_scenes"]
-    harmless = ["Run", "_begin", "_ALLOWED"]  # `train` uses these, but they change no weight
-    code = ""
-    for name in needed:
-        for above, statement in itertools.pairwise(statements):
-            if re.match(rf"[\w, ]*\b{name}\b", lines[statement.lineno - 1]):
-                text = "\n".join(lines[above.end_lineno : statement.end_lineno])
-                if name == "Config":  # a run's settings are on record, whatever the defaults become
-                    text = re.sub(r"\n    \w+: .*", "", text)
-                code += f"{text}\n"
-
-                used = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
-                needed += sorted(used.difference(needed, harmless))
-    return code
 
 
 def _lock(folder: Path, patience: float = 0) -> closing:
@@ -2238,16 +2254,32 @@ def _json(content: Results) -> bytes:
 # Torch computes outside Python's global lock, so both use threads to keep every core busy.
 
 
-def train(out: Path, config: Config, device: str) -> None:
+def train(out: Path, config: Config, device: str, argv: Sequence[str] = ()) -> None:
     """Save a snapshot an epoch, for whichever of the config's seeds are not finished."""
-    if not any(out.glob("[!.]*")):  # a folder that holds anything must be a run already
+    is_current = _crc(_FILE.read_bytes()) == _crc(_SOURCE)
+    _require(is_current, f"{_FILE} was edited after it was imported: restart the notebook")
+    if not (out / "config.json").exists():
         _begin(out, config, device)
-    run = Run(out, **asdict(config))
+
+    # Old and new work must be of one experiment: the same text, the same settings, and the same
+    # world, which a notebook can change without an edit.
+    run = Run(out)
+    _require(run.began_with(_SOURCE), _ways_on(run, argv))
+    run.require_settings(asdict(config))
+    for seed in _numbered(out, "seed-"):
+        if run.last_epoch(seed) >= 0:
+            run.model(seed)  # which checks its reaction
+
+    if not run.copy.exists():
+        with _lock(out, patience=30):
+            _write(run.copy, _SOURCE)
+
     print(f"filming the world, to train on {device}", flush=True)
-    clips = film(run.scenes())
+    clips = film(training_scenes(config))
 
     # First weights come from torch's global numbers, so the threads must not make the models.
     models = {seed: make_model(config, seed, device) for seed in config.seeds}
+    twins = {seed: make_model(config, seed, "cpu") for seed in config.seeds}
 
     def stop(*_: Any) -> None:
         raise CancelledError
@@ -2255,7 +2287,10 @@ def train(out: Path, config: Config, device: str) -> None:
     # A thread a seed, however few the cores, so that five seeds on two cores end together.
     with cpu_settings(config), _threads(len(models), config, device) as pool:
         try:
-            jobs = {pool.submit(_train_seed, run, seed, models[seed], clips) for seed in models}
+            jobs = {
+                pool.submit(_train_seed, run, seed, models[seed], twins[seed], clips)
+                for seed in config.seeds
+            }
             while jobs:
                 done, jobs = wait(jobs, timeout=0.1)  # a wait with no end can miss Ctrl-C
                 for job in done:
@@ -2268,24 +2303,56 @@ def train(out: Path, config: Config, device: str) -> None:
                     layer.register_forward_pre_hook(stop)
 
 
-def _begin(out: Path, config: Config, device: str) -> None:
-    """Write a new run's settings, which are never changed."""
-    # A slip in your edit must show now, before the folder is tied to it. So we first rehearse the
-    # paper in three harmless steps, without printing.
-    stills = min(config.stills, 1)
-    short = replace(
-        config, epochs=3, train_size=config.batch_size, stills=stills, lr=1e-9, probes=2
+def _ways_on(run: Run, argv: Sequence[str]) -> str:
+    """What to tell someone whose file is not the one that began the run."""
+
+    def command(*words: Any) -> str:
+        return shlex.join(map(str, [sys.executable, *words]))
+
+    if run.has_copy():
+        go_on = f"run the copy that it keeps: {command(run.copy, *argv)}"
+    else:
+        # Formats 1 to 4 name no version. They are those of releases 1.0.0 to 1.3.0.
+        version = run.record.get("version", f"1.{run.record['format'] - 1}.0")
+        go_on = f"use the file that began it, from release {version}."
+    return (
+        f"{run.out} was begun by a different dev_sgd.py, and no other text may train in it.\n"
+        "  To train with this file, give a new --out, or delete that folder.\n"
+        f"  To test its networks with this file: {command(_FILE, 'report', '--out', run.out)}\n"
+        f"  To finish or repeat that run, {go_on}"
     )
-    with redirect_stdout(None):
-        replicate(short, device=device)
+
+
+def _begin(out: Path, config: Config, device: str) -> None:
+    """Tie a new or empty folder to this text and these settings, for good."""
+    for path in out.glob("[!.]*"):
+        is_a_run = (out / "config.json").exists()  # another process may have just begun it
+        _require(is_a_run, f"a new run needs an empty folder: move {path}, or use a new --out")
+    _rehearse(config, device)
 
     with _lock(out, patience=30):
-        if not (out / "config.json").exists():  # another process may have been quicker
-            record = {"format": FORMAT, "version": __version__, "code": _checksum()}
+        if not (out / "config.json").exists():
+            record = {"format": FORMAT, "version": __version__, "checksum": _crc(_SOURCE)}
             _write(out / "config.json", _json(record | asdict(config)))
 
 
-def _train_seed(run: Run, seed: int, model: RSSM, clips: Clips) -> None:
+def _rehearse(config: Config, device: str) -> None:
+    """Do everything once, so that a slip in your edit shows before a folder is tied to it."""
+    print("rehearsing one training step and one test, on a spare network", flush=True)
+    short = replace(config, train_size=config.batch_size, stills=min(config.stills, 1), lr=1e-9)
+    clips = film(training_scenes(short)[: short.train_size])
+    model = make_model(short, device=device)
+
+    with cpu_settings(short):
+        for epoch, _ in develop(model, make_optimizer(model, short), clips, short):
+            if epoch == 1:
+                break
+        _validate(model, clips.to(device), short)
+        _portrait(model, make_model(short, device="cpu"), _fixed_videos())
+        _make_test(config.probes, device)(model)
+
+
+def _train_seed(run: Run, seed: int, model: RSSM, twin: RSSM, clips: Clips) -> None:
     config, resume = run.config, run.out / f"seed-{seed}/resume.pt"
     with _lock(resume.parent):
         last = run.last_epoch(seed)
@@ -2303,8 +2370,8 @@ def _train_seed(run: Run, seed: int, model: RSSM, clips: Clips) -> None:
 
         held_out = film(_everyday_scenes(config.val_size, config, _VALIDATION)).to(_device(model))
         for epoch, loss in develop(model, optimizer, clips, config, seed, saved["epoch"] + 1):
-            path, val_loss = run.snapshot(seed, epoch), _validate(model, held_out, config)
-            run.save(path, model=model.state_dict(), train_loss=loss, val_loss=val_loss)
+            losses = {"train_loss": loss, "val_loss": _validate(model, held_out, config)}
+            run.save(run.snapshot(seed, epoch), **_portrait(model, twin, run.videos), **losses)
             run.save(resume, epoch=epoch, state=optimizer.state_dict()["state"])
         resume.unlink()
 
@@ -2334,22 +2401,24 @@ def report(run: Run, device: str, seeds: Sequence[int] = ()) -> None:
     config = replace(run.config, seeds=tuple(seeds))
     test = _make_test(config.probes, device)
 
-    def test_snapshot(seed: int, epoch: int) -> Results:
-        row = test(run.model(seed, epoch).to(device))
-        saved = run.load(run.snapshot(seed, epoch))
-        row["train_loss"] = saved["train_loss"]
-        row["val_loss"] = saved["val_loss"]
-        return row
+    def test_snapshot(model: RSSM, path: Path) -> Results:
+        saved = run.load(path)
+        return test(model.to(device)) | {key: saved[key] for key in _LOSSES}
 
     table = []
     with _threads(torch.get_num_threads(), config, device) as pool, cpu_settings(config):
         for seed in seeds:
             print(f"testing seed {seed}, to epoch {epochs[-1]} of {config.epochs}", flush=True)
-            table.append(list(pool.map(test_snapshot, itertools.repeat(seed), epochs)))
+            life: list[Results] = []
+            for first in epochs[::8]:  # a few at a time, since the threads must not make models
+                few = epochs[first : first + 8]
+                models = [run.model(seed, epoch) for epoch in few]
+                life += pool.map(test_snapshot, models, [run.snapshot(seed, e) for e in few])
+            table.append(life)
 
     scores = _column(table, "usual")
     results = analyse(scores, _column(table, "ask"), _column(table, "other"), config)
-    results["losses"] = _plain({key: _column(table, key) for key in ("train_loss", "val_loss")})
+    results["losses"] = _plain({key: _column(table, key) for key in _LOSSES})
     print(f"\n{summarise(results)}\n", flush=True)
     for seed in reached.keys() - seeds:
         print(f"Seed {seed} is left out, because it is not finished.")
@@ -2412,8 +2481,9 @@ def _write_figures(run: Run, seed: int, results: Results) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
     try:
-        _dispatch(**_parse(argv))
+        _dispatch(argv, **_parse(argv))
     except KeyboardInterrupt:
         print("\nStopped. Run the same command to continue.", file=sys.stderr)
         return 130
@@ -2423,7 +2493,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parse(argv: Sequence[str] | None) -> Results:
+def _parse(argv: Sequence[str]) -> Results:
     """The arguments that were given, by name."""
     parser = argparse.ArgumentParser(
         usage=argparse.SUPPRESS,  # so that an error takes one line
@@ -2438,7 +2508,9 @@ def _parse(argv: Sequence[str] | None) -> Results:
     add("--out", help="the run folder [runs/<preset>]")
     add("--device", help="cpu, cuda, cuda:1 ... [cuda if there is one]")
 
-    comments = dict(re.findall(r"^    (\w+): .* = .*  # (.*)", _SOURCE, re.MULTILINE))
+    comments = dict(
+        re.findall(r"^    (\w+): .* = .*  # (.*)", decode_source(_SOURCE), re.MULTILINE)
+    )
     for name, default in asdict(Config()).items():  # a setting's help is its comment in Config
         text = f"{comments.get(name)}: {_ALLOWED.get(name)} [{default}]".replace("%", "%%")
         if name == "seeds":
@@ -2449,7 +2521,12 @@ def _parse(argv: Sequence[str] | None) -> Results:
 
 
 def _dispatch(
-    command: str, preset: str = "", out: str = "", device: str = "", **settings: Any
+    argv: Sequence[str],
+    command: str,
+    preset: str = "",
+    out: str = "",
+    device: str = "",
+    **settings: Any,
 ) -> None:
     _require(command in ("train", "report", "all"), f"{command!r} is not train, report or all")
     folder = Path(out or f"runs/{preset or 'default'}").expanduser()
@@ -2476,10 +2553,11 @@ def _dispatch(
     if command == "report":
         # It takes its settings from the folder, and those that you name must agree. So must a
         # preset's, unless the preset is there to name the folder.
-        named = asdict(config) if preset and out else settings
-        report(Run(folder, **named), device, settings.get("seeds", ()))
+        run = Run(folder)
+        run.require_settings(asdict(config) if preset and out else settings)
+        report(run, device, settings.get("seeds", ()))
     else:
-        train(folder, config, device)
+        train(folder, config, device, argv)
     if command == "all":
         report(Run(folder), device)
 

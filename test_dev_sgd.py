@@ -4,7 +4,6 @@ Each is checked against something independent: a closed form, a second method or
 """
 
 import colorsys
-import contextlib
 import errno
 import importlib.util
 import itertools
@@ -12,6 +11,7 @@ import json
 import math
 import os
 import re
+import shlex
 import shutil
 import signal
 import sqlite3
@@ -68,12 +68,18 @@ def video(clips):
     return d.draw(clips)
 
 
-def imported(source, folder):
-    """A student's copy of the file."""
-    (folder / "student.py").write_text(source, encoding="utf-8")
-    spec = importlib.util.spec_from_file_location("student", folder / "student.py")
-    module = importlib.util.module_from_spec(spec)
-    exec(compile(source, "student.py", "exec"), vars(module))
+def edited(old, new, source=SOURCE):
+    assert old in source
+    return source.replace(old, new)
+
+
+def imported(source, folder, **how_saved):
+    """A student's copy of the file. It asks only eight scenes a problem, which is quicker."""
+    path = folder / "student.py"
+    path.write_text(source, **{"encoding": "utf-8"} | how_saved)
+    module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("mine", path))
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    module._SCENES_PER_PROBLEM = 8
     return module
 
 
@@ -1210,15 +1216,16 @@ def out(finished, tmp_path, monkeypatch, few_questions):
 
 @pytest.fixture
 def refused(capsys, tmp_path):
-    """Checks that a command fails with one line that names the cause, and changes no file."""
+    """Checks that a command fails with a message that names the cause, and changes no file."""
 
-    def check(cause, *arguments, module=d):
+    def check(cause, *arguments, module=d, lines=1):
         before = contents(tmp_path)
         capsys.readouterr()
         assert cli(*arguments, module=module) == 2
-        (line,) = capsys.readouterr().err.splitlines()
-        assert re.search(cause, line) and contents(tmp_path) == before
-        return line
+        message = capsys.readouterr().err
+        assert re.search(cause, message) and message.count("\n") == lines
+        assert contents(tmp_path) == before
+        return message
 
     return check
 
@@ -1237,15 +1244,32 @@ def test_a_command_gives_the_experiments_numbers_and_writes_only_its_folder(fini
 
 
 @pytest.mark.parametrize("study", ["replicate", "experiment", "report"])
-def test_every_test_video_is_drawn_where_the_network_is(study, finished, shown, monkeypatch):
-    """The meta device stands in for a card. It holds no numbers, so the first prediction fails."""
-    monkeypatch.setattr(d, "_require", lambda *arguments: None)
+def test_every_test_video_is_drawn_where_the_network_is(study, finished, monkeypatch):
+    """The meta device stands in for a card. It holds no numbers, so we only note what is shown."""
+    devices = []
+
+    class Enough(Exception):
+        pass
+
+    def surprise(self, videos):
+        devices.append(videos.device.type)
+        return torch.zeros(videos.shape[:2])
+
+    def stop_at_a_question(self, held, frames):
+        devices.append(held.device.type)
+        raise Enough
+
     monkeypatch.setattr(d, "train_epoch", lambda *arguments: 0)
-    monkeypatch.setattr(d.RSSM, "surprise", lambda self, videos: torch.zeros(videos.shape[:2]))
-    with contextlib.suppress(RuntimeError):
-        getattr(d, study)(d.Run(finished) if study == "report" else TINY, device="meta")
-    assert len(shown) >= 2 * 12 + 1  # both sets of probes, and a question
-    assert all(clips.poses.is_meta for clips in shown)
+    monkeypatch.setattr(d.RSSM, "surprise", surprise)
+    monkeypatch.setattr(d.RSSM, "predict", stop_at_a_question)
+    monkeypatch.setattr(d, "_require", lambda *arguments: None)
+    if study == "replicate":  # it asks no question
+        d.replicate(TINY, device="meta")
+    else:
+        with pytest.raises(Enough):
+            getattr(d, study)(d.Run(finished) if study == "report" else TINY, device="meta")
+    assert len(devices) >= 2 * 12 + 1  # both sets of probes, and a question
+    assert set(devices) == {"meta"}
 
 
 def test_a_prediction_is_read_out_where_it_is_until_only_numbers_are_left(clips, video):
@@ -1306,16 +1330,8 @@ def test_a_run_that_diverges_is_kept_and_the_advice_names_a_new_folder(tmp_path,
     refused("made with --lr 1.0", *command, "--lr", 1e-5)
 
 
-@pytest.mark.parametrize("line", ["loss.backward()", "optimizer.step()", "moments = "])
-def test_a_slip_that_crashes_the_first_step_leaves_no_folder(line, tmp_path):
-    student = imported(SOURCE.replace(line, f"oops; {line}"), tmp_path)
-    with pytest.raises(NameError):
-        cli(*FLAGS, "--stills", 1, "--out", tmp_path / "run", module=student)
-    assert not (tmp_path / "run").exists()
-
-
 def test_any_layer_may_be_renamed(tmp_path):
-    student = imported(SOURCE.replace("self.gru", "self.memory"), tmp_path)
+    student = imported(edited("self.gru", "self.memory"), tmp_path)
     assert cli("train", *FLAGS, "--out", tmp_path / "run", module=student) == 0
 
 
@@ -1351,82 +1367,20 @@ def test_numbers_that_have_not_changed_are_not_written_again(finished):
     assert (finished / "surprise.csv").stat().st_mtime_ns == before
 
 
-FOOT = 'if __name__ == "__main__":'
-HELPERS = "def spare(x):\n    return nudge(x)\ndef nudge(x):\n    return x + 0\n"
-
-
-@pytest.mark.parametrize(
-    "old, new",
-    [
-        ("GRAVITY = 9.81", "GRAVITY = 5.0"),
-        ("nn.ReLU()", "nn.Tanh()"),
-        ("    beta: float", "    dropout = 0.1\n    beta: float"),
-        ("            body.angle += ", "        body.angle += "),
-        ("@contextmanager\ndef cpu_settings", "def cpu_settings"),
-        ("film(run.scenes())", "film(run.scenes(), ballast=True)"),
-        ("return x + 0", "return x + 1"),
-        (FOOT, f"FLOATING['gap'] = 1\n{FOOT}"),
-        (FOOT, f"RSSM.encode = RSSM.decode\n{FOOT}"),
-    ],
-)
-def test_an_edit_to_what_trains_is_noticed_wherever_it_stands(old, new, tmp_path):
-    source = SOURCE.replace(FOOT, HELPERS + FOOT).replace("q_mean - p_mean", "spare(q_mean)")
-    edited = source.replace(old, new)
-    assert imported(edited, tmp_path)._checksum() != imported(source, tmp_path)._checksum()
-
-
-@pytest.mark.parametrize(
-    "old, new",
-    [
-        ("GRAVITY = ", '\n# It\'s "g".\nGRAVITY = '),
-        ("The upper block.", "My block."),
-        ("\nRULES = {", "\nRULES = {'drop': Rule(3, HOVERING, ON_TOP),"),
-        (FOOT, f"RULES['drop'] = Rule(3, HOVERING, ON_TOP)\n{FOOT}"),
-        ("tie = 0.5", "tie = 0"),
-        ("epochs[1:], delta_kl[1:]", "epochs, delta_kl"),
-        ("epochs=14", "epochs=15"),
-        ("epochs: int = 80", "epochs: int = 81"),
-    ],
-)
-def test_comments_probes_regression_and_presets_lock_no_folder(old, new, finished, tmp_path):
-    assert old in SOURCE
-    assert imported(SOURCE.replace(old, new), tmp_path).Run(finished).last_epoch(0) == 3
-
-
-@pytest.mark.parametrize("version", [d.__version__, "1.0.0"])
-def test_a_folder_opens_only_under_its_own_code_and_opening_writes_nothing(
-    version, out, monkeypatch, refused
-):
-    """.ci/compat.py opens folders that each release really wrote."""
-    monkeypatch.setattr(d, "_SHIPPED", d._checksum())  # as if your file were the release
-    record = read(out / "config.json") | {"version": version}
-    (out / "config.json").write_text(json.dumps(record), encoding="utf-16")  # as Notepad may
-    before = contents(out)
-    with monkeypatch.context() as notebook:
-        notebook.setattr(d, "GRAVITY", 5.0)
-        for command in ("train", "report"):
-            refused("was edited.*new --out", command, *FLAGS, "--out", out)
-    assert d.Run(out).last_epoch(0) == 3 and contents(out) == before
-
-
-@pytest.mark.parametrize("seed, beta, gravity", [(2, 1, 9.81), (1, 100, 9.81), (1, 1, 9.8)])
-def test_a_seed_that_is_copied_in_must_be_of_the_same_experiment(
-    seed, beta, gravity, out, monkeypatch, refused
-):
+@pytest.mark.parametrize("seed, beta", [(2, 1), (1, 100)])
+def test_a_seed_that_is_copied_in_must_be_of_the_same_experiment(seed, beta, out, refused):
     other = out.with_name("other")
-    with monkeypatch.context() as notebook:
-        notebook.setattr(d, "GRAVITY", gravity)
-        assert cli("train", *FLAGS, "--seeds", seed, "--beta", beta, "--out", other) == 0
+    assert cli("train", *FLAGS, "--seeds", seed, "--beta", beta, "--out", other) == 0
     shutil.copytree(other / f"seed-{seed}", out / "seed-1")
     refused("seed-1.*is from elsewhere", "report", "--out", out)
 
 
-@pytest.mark.parametrize("name", ["results.json", "config.json", "figures/accuracy.png"])
+@pytest.mark.parametrize("name", ["log.txt", "config.json", "figures/accuracy.png"])
 def test_a_folder_of_other_things_is_left_alone(name, tmp_path, refused):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text('{"format": 1}')
-    for command in ("all", "report"):
-        refused("config.json", command, *FLAGS, "--out", tmp_path)
+    refused(Path(name).parts[0], *FLAGS, "--out", tmp_path)  # whatever is in the way
+    refused("config.json", "report", "--out", tmp_path)
     assert len(list(tmp_path.iterdir())) == 1
 
 
@@ -1484,6 +1438,166 @@ def test_under_torchrun_each_process_takes_its_share_of_the_seeds(tmp_path, monk
         monkeypatch.setenv("RANK", rank)
         assert cli("train", *FLAGS, "--seeds", 5, 6, 7, "--out", tmp_path) == 0
         assert d._numbered(tmp_path, "seed-") == trained
+
+
+# ==== 13 and 14 again: a student edits the file
+
+FOOT = 'if __name__ == "__main__":'
+DOUBLED_KL = (
+    "if True:\n    plain = kl_divergence\n    kl_divergence = lambda q, p: 2 * plain(q, p)\n"
+)
+HARMLESS = {  # none of these changes how a saved network behaves
+    "a comment": ("GRAVITY = 9.81", "# mine\nGRAVITY = 9.81"),
+    "an import": ("import csv", "import csv\nimport random"),
+    "a print": ("        h = self.gru(", "        print(end='')\n        h = self.gru("),
+    "a method": ("    def imagine(", "    def mine(self):\n        pass\n\n    def imagine("),
+    "a formatter": ('"ramp"', "'ramp'"),
+    "a preset": ("epochs=14", "epochs=15"),
+    "a setting": ("    beta: float", "    mine: float = 0.5\n    beta: float"),
+    "a loss": ("(decoded - seen).square()", "(decoded - seen).abs()"),
+    "sampling in predict": ("s = prior.mean", "s = torch.normal(*prior)"),
+    "a probe": ('"supported": 0.52', '"supported": 0.51'),
+    "a rule": (FOOT, f"RULES['drop'] = Rule(3, HOVERING, ON_TOP)\n{FOOT}"),
+}
+HARMFUL = {
+    "gravity": ("GRAVITY = 9.81", "GRAVITY = 5.0"),
+    "the physics": ("            body.angle += ", "        body.angle += "),
+    "the scenes": ('"lower_height": (0.8, 1.2)', '"lower_height": (1.0, 1.2)'),
+    "the picture": ("WALL, FLOOR = 0.9, 0.7", "WALL, FLOOR = 0.9, 0.5"),
+    "a layer": ("nn.ReLU()", "nn.Tanh()"),
+    "the painting": ("OPACITY = 12, 12, 4", "OPACITY = 12, 6, 4"),
+    "the KL, under an if": (FOOT, DOUBLED_KL + FOOT),
+    "a patch": (FOOT, f"setattr(RSSM, '_encode', lambda me, x: me.encoder(x / 2))\n{FOOT}"),
+    "a size": ("WIDTH = 200, 20, 200", "WIDTH = 100, 20, 200"),
+    "a layer's name": ("self.gru", "self.memory"),
+}
+
+
+@pytest.mark.parametrize("edit", HARMLESS)
+def test_after_a_harmless_edit_saved_networks_open_but_train_no_more(edit, out, refused):
+    student = imported(edited(*HARMLESS[edit]), out.parent)
+    refused("different dev_sgd.py", *FLAGS, "--out", out, module=student, lines=4)
+    assert torch.equal(weights(student.Run(out).model(0)), weights(d.Run(out).model(0)))
+
+
+@pytest.mark.parametrize("edit", HARMFUL)
+def test_another_world_or_network_neither_trains_nor_tests_in_the_folder(edit, out, refused):
+    student = imported(edited(*HARMFUL[edit]), out.parent)
+    refused("different dev_sgd.py", *FLAGS, "--out", out, module=student, lines=4)
+    with pytest.raises(student.UserError, match=r"epoch-003.pt .*run.dev_sgd.py.*restart"):
+        student.Run(out).model(0)
+
+
+def test_each_of_the_three_ways_on_works_as_it_is_printed(out, refused):
+    student = imported(edited(*HARMLESS["a rule"]), out.parent)
+    command = ["train", *FLAGS, "--seeds", 1, "--out"]
+    message = refused("new --out, or delete", *command, out, module=student, lines=4)
+    report, go_on = (shlex.split(line.split(": ", 1)[1]) for line in message.splitlines()[2:])
+
+    subprocess.run(go_on, check=True)
+    subprocess.run(report, check=True)
+    results = read(out / "results.json")
+    assert results["config"]["seeds"] == [0, 1] and "drop" in results["rules"]
+    assert cli(*command, out.with_name("new"), module=student) == 0
+
+
+def test_a_world_that_a_notebook_sets_is_refused_too(out, monkeypatch, refused):
+    monkeypatch.setattr(d, "GRAVITY", 5.0)
+    for command in (["report"], FLAGS, ["train", *FLAGS, "--seeds", 1]):
+        refused("another world.*restart", *command, "--out", out)
+
+
+def test_a_file_that_was_edited_after_its_import_does_not_train(tmp_path, refused):
+    student = imported(SOURCE, tmp_path)
+    (tmp_path / "student.py").write_text(edited(*HARMFUL["gravity"]), encoding="utf-8")
+    refused("edited after it was imported", *FLAGS, "--out", tmp_path / "run", module=student)
+
+
+def test_a_byte_order_mark_and_windows_line_endings_are_no_edit(out):
+    student = imported(SOURCE, out.parent, encoding="utf-8-sig", newline="\r\n")
+    (out / "config.json").write_text(json.dumps(read(out / "config.json")), encoding="utf-16")
+    assert cli("train", *FLAGS, "--seeds", 1, "--out", out, module=student) == 0
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["loss.backward()", "optimizer.step()", "moments = ", "s = prior.mean", "losses = [-elbo"],
+)
+def test_a_slip_in_training_or_in_a_test_leaves_no_folder(line, tmp_path):
+    student = imported(edited(line, f"oops; {line}"), tmp_path)
+    with pytest.raises(NameError):
+        cli(*FLAGS, "--stills", 1, "--out", tmp_path / "run", module=student)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_world_in_which_one_probe_in_many_makes_no_sense_leaves_no_folder(tmp_path, refused):
+    student = imported(edited("(0.8, 1.2),", "(0.4, 1.2),"), tmp_path)
+    student.make_stimuli(2)  # the first few are fine
+    refused("does not fall", *FLAGS, "--probes", 64, "--out", tmp_path / "run", module=student)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_run_whose_report_crashed_is_reported_by_the_mended_file(out):
+    student = imported(edited("    scores = _column(", "    scores = _colum("), out.parent)
+    with pytest.raises(NameError):
+        cli(*FLAGS, "--out", out / "mine", module=student)
+    assert cli("report", "--out", out / "mine") == 0
+    assert read(out / "mine/results.json")["epochs"] == [0, 1, 2, 3]
+
+
+def test_a_breakpoint_in_the_loss_can_talk_from_the_first_step(tmp_path):
+    path = tmp_path / "student.py"
+    path.write_text(edited("    device = video.", "    breakpoint()\n    device = video."), "utf-8")
+    command = [sys.executable, path, *FLAGS, "--device", "cpu", "--out", tmp_path / "run"]
+    talk = subprocess.run(command, input="p video.shape\nquit\n", capture_output=True, text=True)
+    assert "[4, 20, 3, 64, 64]" in talk.stdout
+
+
+LAYER = "        self.gru = "
+ODD_NETWORKS = {  # each with whether its reaction can be checked
+    "noise in a test": (False, [("if sample:", "if True:")]),
+    "a tensor kept for logging": (True, [("return h, _g", "self.h = h; return h, _g")]),
+    "random numbers that are not saved": (
+        True,
+        [(LAYER, f"        self.gain = torch.rand(20)\n{LAYER}"), ("t(s)", "t(s * self.gain)")],
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", ODD_NETWORKS)
+def test_the_code_that_trained_a_folder_always_opens_it(kind, tmp_path):
+    is_checked, edits = ODD_NETWORKS[kind]
+    source = SOURCE
+    for old, new in edits:
+        source = edited(old, new, source)
+    student = imported(source, tmp_path)
+    student._write_figures = lambda *arguments: None
+
+    assert cli(*FLAGS, "--seeds", 0, 1, "--out", tmp_path / "run", module=student) == 0
+    saved = torch.load(tmp_path / "run/seed-1/epoch-003.pt", weights_only=True)
+    assert bool(saved["reaction"]) == is_checked
+
+
+def test_a_run_that_is_killed_before_its_copy_is_written_goes_on(tmp_path, few_questions):
+    stopped_before("dev_sgd.py", "train", *FLAGS, "--out", tmp_path)
+    assert cli("train", *FLAGS, "--out", tmp_path) == 0
+    assert (tmp_path / "dev_sgd.py").read_bytes() == (HERE / "dev_sgd.py").read_bytes()
+
+
+def test_a_copy_that_was_edited_is_neither_offered_nor_overwritten(out, refused):
+    (out / "dev_sgd.py").write_text("my notes")
+    student = imported(edited(*HARMLESS["a comment"]), out.parent)
+    refused("use the file that began it", *FLAGS, "--out", out, module=student, lines=4)
+    assert cli("train", *FLAGS, "--out", out) == 0
+    assert (out / "dev_sgd.py").read_text() == "my notes"
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_on_cuda_a_snapshot_holds_cpu_tensors_and_opens_on_the_cpu(tmp_path):
+    assert d.main(["train", *FLAGS, "--out", str(tmp_path)]) == 0
+    saved = torch.load(tmp_path / "seed-0/epoch-003.pt", weights_only=True)
+    assert saved["reaction"] and all(tensor.is_cpu for tensor in saved["model"].values())
+    assert weights(d.Run(tmp_path).model(0)).is_cpu
 
 
 # ==== The README

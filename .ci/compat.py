@@ -9,7 +9,6 @@ import importlib
 import io
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -26,7 +25,7 @@ sys.path.insert(0, str(ROOT))
 import dev_sgd as new  # noqa: E402
 
 # By the format of their folders.
-RELEASES = {1: "a1ec7f5", 2: "f90484c", 3: "73d0b21", 4: "9258ed6", 5: "97d480a"}
+RELEASES = {1: "a1ec7f5", 2: "f90484c", 3: "73d0b21", 4: "9258ed6", 5: "97d480a", 6: "6eb08dc"}
 TINY = "--quick --train-size 4 --batch-size 2 --val-size 2 --probes 2 --device cpu".split()
 
 
@@ -90,48 +89,35 @@ def a_finished_folder(old: Any, folder: Path) -> None:
     assert after[folder / "config.json"] == before[folder / "config.json"]
 
 
-def a_killed_folder(old: Any, folder: Path, *flags: Any) -> None:
-    """It goes on, with the flags that the refusal lists, to the weights that the release gets."""
-    command = ["train", *TINY, *flags, "--out"]
-    last = old.PRESETS["quick"].epochs
+def a_killed_folder(old: Any, folder: Path) -> None:
+    """Today's file reports on it and leaves the training to its release, which can still do it."""
+    command = ["train", *TINY, "--epochs", 5, "--out", folder]
     write = old._write
 
     def stop_near_the_end(path: Path, data: Any) -> None:
-        if path.name == f"epoch-{last - 2:03}.pt":
+        if path.name == "epoch-005.pt":
             raise KeyboardInterrupt
         write(path, data)
 
     with mock.patch.object(old, "_write", stop_near_the_end):
-        run(old, *command, folder / "new", status=130)
-    shutil.copytree(folder / "new", folder / "old")
-    run(old, *command, folder / "old")
+        run(old, *command, status=130)
 
-    named = []
-    if old.FORMAT < 4:
-        refusal = run(new, *command, folder / "new", status=2)
-        named = re.findall("was made with (.*): add", refusal)[0].split()
-    printed = run(new, *command, folder / "new", *named)
-    assert re.findall(r"  epoch (\d+)/", printed) == [str(last - i) for i in (2, 1, 0)], printed
+    before = contents(folder)
+    refusal = run(new, *command, status=2)
+    assert f"from release {old.__version__}" in refusal and "copy" not in refusal, refusal
+    assert contents(folder) == before
 
-    was, now = (new.Run(folder / name).model(0, last).state_dict() for name in ("old", "new"))
-    tolerance = 1e-5 if old.FORMAT < 4 else 0  # the earlier ones summed in another order
-    assert all((was[name] - now[name]).abs().max() <= tolerance for name in was)
+    assert "to epoch 4 of 5" in run(new, "report", "--device", "cpu", "--out", folder)
+    run(old, *command)
+    assert new.Run(folder).last_epoch(0) == 5
 
 
 def the_same_weights(old: Any, *flags: str) -> None:
-    """From birth. `Run` relies on this when it opens another release's folder."""
+    """From birth, under both versions."""
     with tempfile.TemporaryDirectory() as scratch:
         for module in (old, new):
-            run(
-                module,
-                "train",
-                *TINY,
-                "--epochs",
-                3,
-                *flags,
-                "--out",
-                Path(scratch, module.__name__),
-            )
+            out = Path(scratch, module.__name__)
+            run(module, "train", *TINY, "--epochs", 3, *flags, "--out", out)
         was, now = (new.Run(folder).model(0).state_dict() for folder in Path(scratch).iterdir())
     assert all(torch.equal(was[name], now[name]) for name in was), flags
 
@@ -140,7 +126,7 @@ def the_released_readme() -> None:
     """Its cells as they were printed, with a tiny network's life in place of a quick one."""
     sizes = {"train_size": 4, "batch_size": 2, "val_size": 2, "probes": 2, "epochs": 3}
     run(new, *TINY, "--epochs", 6)
-    cells = re.findall(r"```python\n(.*?)```", released(RELEASES[5], "README.md"), re.DOTALL)
+    cells = re.findall(r"```python\n(.*?)```", released(RELEASES[6], "README.md"), re.DOTALL)
     assert len(cells) == 10
 
     notebook: dict[str, Any] = {}
@@ -153,7 +139,6 @@ def the_released_readme() -> None:
 
 
 if __name__ == "__main__":
-    assert new._SHIPPED == new._checksum(), f"set _SHIPPED to {new._checksum()} in dev_sgd.py"
     save_time(new)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
@@ -166,14 +151,11 @@ if __name__ == "__main__":
             save_time(old)
 
             a_finished_folder(old, Path(f"finished-{format}"))
-            a_killed_folder(old, Path(f"muon-{format}"))
-            a_killed_folder(old, Path(f"adam-{format}"), "--optimizer", "adam")
-            if format >= 3:
-                sgd = "--optimizer sgd --lr 1e-4 --stills 1".split()
-                a_killed_folder(old, Path(f"sgd-{format}"), *sgd)
-            print(f"folders of format {format} open, and go on", flush=True)
+            a_killed_folder(old, Path(f"killed-{format}"))
+            print(f"folders of format {format} open and report", flush=True)
 
-        the_same_weights(old, "--stills", "1")
+        the_same_weights(old)
+        the_same_weights(old, *"--optimizer sgd --lr 1e-4 --stills 1".split())
         the_same_weights(old, *"--networks residual --optimizer adam --recipe centred".split())
         print("training gives the last release's weights", flush=True)
 
