@@ -53,6 +53,7 @@ import re
 import shlex
 import sqlite3
 import sys
+import textwrap
 import time
 import zipfile
 import zlib
@@ -63,7 +64,7 @@ from dataclasses import asdict, dataclass, replace
 from importlib.util import decode_source
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -112,7 +113,8 @@ def replicate(
 
 # ==== Settings ====================================================================================
 # On a first reading, go straight on to section 1, and look a setting up here when you meet it.
-# Each is also a flag of the command line: `train_size` is --train-size.
+# Each is also a flag of the command line: `train_size` is --train-size. So is any that you add, if
+# it is a bool, an int, a float, a str or a tuple of those. Its comment becomes its help.
 
 
 class UserError(ValueError):
@@ -530,7 +532,8 @@ def _side(box: _Box, looking: complex) -> _Side:
 
     # Go out to the middle of that side, and then along it both ways.
     middle = box.centre + outward * np.where(along_width, box.half_width, box.half_height)
-    rightward = outward * -looking  # a quarter turn: clockwise from up, anticlockwise from down
+    quarter_turn = -1j if looking == 1j else 1j  # clockwise from up, anticlockwise from down
+    rightward = outward * quarter_turn
     to_corner = rightward * np.where(along_width, box.half_height, box.half_width)
     return _Side(middle - to_corner, middle + to_corner)
 
@@ -752,7 +755,7 @@ def _require_video(video: Any) -> None:
 
 
 class Rule(NamedTuple):
-    months: float  # the age at which babies have it
+    months: float | None  # the age at which babies have it, if that is known
     test: Ranges  # scenes in which the block falls
     control: Ranges  # changes to `test` that make it stay
 
@@ -810,7 +813,8 @@ def _falls(clips: Clips) -> Tensor:
 def evaluate(observer: Observer, stimuli: dict[str, Clips]) -> Results:
     """Test any observer: a function from videos to surprise (n, T), as an array or a tensor.
 
-    Returns each rule's scores, and behind them its `surprise`, (probes, 3 kinds).
+    Any event will do as a rule, if `stimuli` has its three kinds of clip. Returns each rule's
+    scores, and behind them its `surprise`, (probes, 3 kinds).
     """
     names = [key.removesuffix("_expected") for key in stimuli if key.endswith("_expected")]
     results = {}
@@ -951,14 +955,16 @@ class RSSM(nn.Module):
     def predict(self, held: Tensor, frames: Sequence[int] | None = None) -> Tensor:
         """Watch the start of videos, and go on by the prior alone ("open loop").
 
-        Painting takes most of the time, so you may list the `frames` that you want.
+        Painting takes most of the time, so you may list the `frames` that you want. They may lie
+        beyond the end of a clip.
         """
         _require_video(held)
         self.eval()
         observed, _ = self.observe(self.encode(held))
         beliefs = list(observed.unbind(dim=1))
         h, s = beliefs[-1].split([H_SIZE, S_SIZE], dim=1)
-        while len(beliefs) < FRAMES:
+        length = FRAMES if frames is None else max(FRAMES, max(frames) + 1)
+        while len(beliefs) < length:
             h, prior = self._step(h, s)
             s = prior.mean  # the paper samples here; we take its best guess, and so no noise
             beliefs.append(torch.cat([h, s], dim=1))
@@ -1004,8 +1010,14 @@ class RSSM(nn.Module):
 
 # The small decoder does not output pixels. It describes a few four-sided patches of colour, which
 # are then painted. It knows straight edges, but nothing of blocks or motion, and gets sharp far
-# sooner than a small convolutional decoder. An edge is three numbers: a point (x, y) is outside it
-# where a * x + b * y + c > 0. A patch is four edges and a colour.
+# sooner than a small convolutional decoder.
+#
+#          |       |             An edge is a straight line, given by three numbers. A point (x, y)
+#       ---+-------+---          is outside it where a * x + b * y + c > 0, so (a, b) points out.
+#          |#######|
+#          |#######|--> (a, b)   A patch (#) is four edges and a colour, 15 numbers in all. It is
+#       ---+-------+---          solid inside all four edges, and fades beyond them. To move or
+#          |       |             turn a patch, the network has only to change its edges.
 
 PATCHES, SHARPNESS, OPACITY = 12, 12, 4  # how many patches, how crisp, and how solid
 _PATCH_SIZE = 4 * 3 + 3
@@ -1161,30 +1173,11 @@ def train_epoch(
     model: RSSM, optimizer: Optimizer, clips: Clips, config: Config, seed: int, epoch: int
 ) -> float:
     """Learn from the clips of one epoch (1, 2, ...), with any optimiser. Returns the mean loss."""
-    _require(1 <= epoch <= config.epochs, f"the epoch must be from 1 to {config.epochs}")
-    known = {weight for group in optimizer.param_groups for weight in group["params"]}
-    for name, weight in model.named_parameters():
-        message = f"{name} would never learn: make the optimiser after you edit, or freeze it"
-        _require(weight in known or not weight.requires_grad, message)
-
     device = _device(model)
     clips = clips.to(device)
-    model.train()
-
-    # An epoch has its own random numbers, so a stopped run goes on with those it would have had.
-    epoch_seed = zlib.crc32(f"{seed} {epoch}".encode())
-    rng = torch.Generator(device).manual_seed(epoch_seed)
-
-    # A random layer that you add, such as dropout, draws on torch's global numbers. Seeds that one
-    # command trains side by side share those, so such a network repeats only if trained alone.
-    torch.manual_seed(epoch_seed)
-
-    # Deal the next clips from a deck, which starts again when it runs out. All seeds get the same
-    # clips, each in an order of its own.
-    deck = _deck(len(clips)).to(device)
-    already_shown = (epoch - 1) * config.train_size
-    places = already_shown + torch.randperm(config.train_size, generator=rng, device=device)
-    batches = deck[places % len(deck)].split(config.batch_size)
+    _get_ready(model, optimizer)
+    rng = _epoch_rng(seed, epoch, device)
+    batches = _deal(len(clips), config, epoch, rng, device)
 
     total = torch.zeros((), device=device)  # kept there: no step waits for a graphics card
     for step, batch in enumerate(batches):
@@ -1206,9 +1199,42 @@ def train_epoch(
     return mean_loss
 
 
-def _deck(n: int) -> Tensor:
-    """The numbers of n clips, always shuffled alike: clips that come sorted are met mixed."""
-    return torch.randperm(n, generator=torch.Generator().manual_seed(_TRAINING))
+def _get_ready(model: RSSM, optimizer: Optimizer) -> None:
+    """Put the network in training mode, and see that the optimiser can reach all of it."""
+    model.train()
+    known = {weight for group in optimizer.param_groups for weight in group["params"]}
+    for name, weight in model.named_parameters():
+        message = f"{name} would never learn: make the optimiser after you edit, or freeze it"
+        _require(weight in known or not weight.requires_grad, message)
+
+    # Adam's step touches the "current" card, which is card 0 in each thread until it is set.
+    if _device(model).startswith("cuda"):
+        torch.cuda.set_device(_device(model))
+
+
+def _epoch_rng(seed: int, epoch: int, device: str) -> torch.Generator:
+    """An epoch has its own random numbers, so a stopped run goes on as it would have done."""
+    epoch_seed = zlib.crc32(f"{seed} {epoch}".encode())
+
+    # A random layer that you add, such as dropout, draws on torch's global numbers. Seeds that one
+    # command trains side by side share those, so such a network repeats only if trained alone.
+    torch.manual_seed(epoch_seed)
+    return torch.Generator(device).manual_seed(epoch_seed)
+
+
+def _deal(
+    n: int, config: Config, epoch: int, rng: torch.Generator, device: str
+) -> Sequence[Tensor]:
+    """An epoch's batches: the next cards from a deck of n clips, which starts again when it ends.
+
+    The deck is always shuffled alike, so clips that come sorted are met mixed. All seeds get the
+    same clips, each in an order of its own.
+    """
+    _require(1 <= epoch <= config.epochs, f"the epoch must be from 1 to {config.epochs}")
+    deck = torch.randperm(n, generator=torch.Generator().manual_seed(_TRAINING)).to(device)
+    already_shown = (epoch - 1) * config.train_size
+    places = already_shown + torch.randperm(config.train_size, generator=rng, device=device)
+    return deck[places % n].split(config.batch_size)
 
 
 def _schedule(config: Config, epochs_done: float) -> float:
@@ -1282,8 +1308,9 @@ def make_optimizer(model: RSSM, config: Config) -> Optimizer:
 
 # ==== 7. Regression (the paper's section 3) =======================================================
 # The paper's last step: for each rule, fit a line to delta KL over the trained epochs. It assumes
-# that steeper means earlier, which Part II doubts. Its slopes came out in the children's order:
-# 0.390 for contact, 0.261 for type, 0.170 for overlap and 0.059 for shape.
+# that steeper means earlier, which Part II doubts. Its slopes came out in the babies' order:
+
+PAPER_SLOPES = {"contact": 0.390, "type": 0.261, "overlap": 0.170, "shape": 0.059}
 
 
 def regress(delta_kl: Sequence[float] | Array) -> Any:
@@ -1586,7 +1613,8 @@ PROBLEMS: dict[str, Ranges] = {
     # Zhang and Baillargeon, 2016, Cognition 157).
     "balanced": _TALL_L | {"supported": 0.4, "facing": -1},
     # A shortcut solves all six above: a block falls if the middle of its area is not over the lower
-    # block. It knows nothing of support, and leaves this one hanging, as no baby with a rule does.
+    # block. Babies of 8 months do go by a middle, that of the base (Wang and colleagues, again),
+    # but it must be supported. The shortcut leaves this block hanging, as no baby with a rule does.
     "hovering": HOVERING,
 }
 THEORIES = {  # the problems in which each expects a fall; you may add rivals
@@ -1597,6 +1625,7 @@ THEORIES = {  # the problems in which each expects a fall; you may add rivals
     "shape": ["contact", "hovering", "type", "overlap", "shape"],
     "middle": ["contact", "type", "overlap", "shape"],  # the shortcut: a rival, and no stage
 }
+STAGES = ("contact", "type", "overlap")  # the theories of a baby who has only some of the rules
 TOLERANCE = 0.25  # a theory fits if every problem's share of falls is this close to its 0 or 1
 
 _SCENES_PER_PROBLEM = 48
@@ -1646,12 +1675,13 @@ def ask(predictor: Predictor, questions: dict[str, Clips]) -> Results:
     drawn_gap = seen[_TWINS].row - seen["hovering"].row
     true_gap = questions["hovering"].poses[:, 0, 1] - questions[_TWINS].poses[:, 0, 1]
 
-    falls = {name: _share(seen[name].fell) for name in PROBLEMS}
+    problems = [name for name in questions if name != _TWINS]
+    falls = {name: _share(seen[name].fell) for name in problems}
     theory = _theory(falls)
     return {
         "falls": falls,
-        "fell": {name: seen[name].fell.tolist() for name in PROBLEMS},
-        "truth": {name: _share(_falls(questions[name])) for name in PROBLEMS},
+        "fell": {name: seen[name].fell.tolist() for name in problems},
+        "truth": {name: _share(_falls(questions[name])) for name in problems},
         "draws_block": draws_block,
         "draws_gap": _share(drawn_gap > true_gap / 2),
         "theory": theory if draws_block else None,
@@ -1735,10 +1765,10 @@ def _share(yes: Tensor) -> float:
 # onsets and theories, with the seed as the unit of evidence.
 #
 #     onset   the first of three epochs in a row at which both accuracies pass
-#     lead    the slopes of contact and type together, over those of overlap and shape
 
 PASS = 0.75  # the accuracy that counts as having a rule: halfway from chance to perfect
 STREAK = 3  # snapshots in a row, so that a lucky one is no onset
+EARLY = 6  # months: babies have the early rules before this age, and the late ones after it
 Table = Sequence[Sequence[Results]]  # by [seed][epoch], from epoch 0
 
 
@@ -1757,6 +1787,7 @@ def analyse(
     """
     epochs = list(range(len(scores[0])))
     _require(len(epochs) > 3, "a line and its error need epochs 0 to 3, at least")
+    _require(scores[0][0], "there are no scores: name your stimuli as `make_stimuli` does")
     results: Results = {"version": __version__, "epochs": epochs, "rules": _analyse_rules(scores)}
 
     if other_scores:
@@ -1764,7 +1795,7 @@ def analyse(
     if answers:
         falls = _column(answers, "falls")
         results["predictions"] = {
-            "falls": {name: _column(falls, name) for name in PROBLEMS},
+            "falls": {name: _column(falls, name) for name in falls[0][0]},
             "truth": answers[0][0]["truth"],
             **{key: _column(answers, key) for key in ("draws_block", "draws_gap", "theory")},
         }
@@ -1784,12 +1815,13 @@ def _analyse_rules(scores: Table) -> Results:
         fits = [regress(curve) for curve in delta_kl]
         both = np.minimum(accuracy, control)  # either alone can be fooled
         rules[name] = {
-            "months": RULES[name].months,
+            "months": RULES[name].months if name in RULES else None,
             "delta_kl": delta_kl,
             "accuracy": accuracy,
             "control_accuracy": control,
             "slope": [fit.slope for fit in fits],
             "stderr": [fit.stderr for fit in fits],
+            "p": [fit.pvalue for fit in fits],
             "onset": [_onset(curve) for curve in both],
             "learned": both[:, -1] >= PASS,
         }
@@ -1820,86 +1852,176 @@ def _margin(samples: Any) -> float:
     return scipy.stats.t.ppf(0.975, len(samples) - 1) * scipy.stats.sem(samples)
 
 
-def _in_order(rules: Results, measure: str) -> Array:
-    """For each seed: does every rule come strictly before all those that babies learn later?"""
-    months = np.array([rule["months"] for rule in rules.values()])
-    times = np.array([rule[measure] for rule in rules.values()], dtype=float)  # (rules, seeds)
-    if measure == "slope":
-        times = -times  # steeper counts as earlier
-
-    # Every pair of rules of different ages. An onset that never came is NaN, which is in no order.
-    earlier, later = np.nonzero(months[:, None] < months)
-    return np.all(times[earlier] < times[later], axis=0)
+def _onsets(rule: Results) -> Array:
+    """By seed. A rule that is never passed comes after all of those that are."""
+    return np.array([math.inf if onset is None else onset for onset in rule["onset"]])
 
 
-_HEADINGS = """\
-A slope is how fast the extra surprise at a block that fails to fall grows, in
-nats an epoch. Its +/- is a 95% interval over networks, or a lone network's
-standard error. The lead compares contact and type with overlap and shape.
-An onset is the epoch at which a network came to pass a rule.
+_SLOPES_IN_ORDER = "slopes in the babies' order"
+_EARLY_FIRST = "early rules learned first"
+_PASSED = "every rule passed at the end"
 
-                                       usual scenes         other scenes"""
 
-_THEORIES_HEADING = """
-We also ask each network what will fall, and see which theory its answers fit.
-Babies begin with 'stays' (nothing falls), and then gain the rules in turn.
-'middle' is a shortcut that no baby takes. Each line is one network:"""
+def _claims(rules: Results) -> dict[str, Array]:
+    """What may be said of a network, and for each seed whether it is true."""
+    # Compare every two rules that babies learn at different ages. A tie is in no order.
+    dated = [rule for rule in rules.values() if rule["months"] is not None]
+    steeper, sooner = [], []
+    for first, second in itertools.permutations(dated, 2):
+        if first["months"] < second["months"]:
+            steeper.append(np.greater(first["slope"], second["slope"]))
+        if first["months"] < EARLY <= second["months"]:
+            sooner.append(_onsets(first) < _onsets(second))
+
+    passed = [rule["learned"] for rule in rules.values()]
+    checks = {_SLOPES_IN_ORDER: steeper, _EARLY_FIRST: sooner, _PASSED: passed}
+    return {claim: np.all(yes, axis=0) for claim, yes in checks.items() if yes}
+
+
+# The rest of this section only puts those findings into words.
+
+_RULES_LEGEND = f"""\
+We show a network blocks that should fall, and see how much more it is surprised
+if they stay. Each column below is a rule that babies learn about support.
+
+  slope     how fast that extra surprise grew, in nats an epoch
+  +/-       a 95% interval over networks, or a lone network's standard error
+  p         of the slope of the mean curve, as if epochs were independent
+  accuracy  the share of scenes in which, at the end, a block that wrongly stays
+            surprises more than one that falls
+  control   the share in which it surprises more than a block that rightly stays
+  verdict   a rule is passed if both of those shares are at least {PASS}
+  onset     the first of {STREAK} epochs in a row at which it was passed
+  early     the rules that babies have before {EARLY} months; a network learns them
+            first if all of their onsets come before those of the later rules"""
+
+_SCENE_SETS = {
+    "rules": "The usual scenes: long falls and slow tumbles.",
+    "other_scenes": "Other scenes: the same rules, with shorter falls and bolder tumbles.",
+}
+
+_THEORIES_LEGEND = """\
+We also let a network imagine which blocks fall, and see which theory fits that.
+
+  stays     nothing falls
+  contact, type, overlap
+            a baby's stages: that rule and the earlier ones, but no later one
+  shape     all four rules, so that every answer is right
+  middle    a shortcut: a block falls if the middle of its area is past the
+            edge, so one that hovers above its support is left hanging"""
 
 
 def summarise(results: Results) -> str:
-    """What `analyse` found, in a table."""
-    usual = _findings(results["rules"])
-    other = _findings(results["other_scenes"]) if results.get("other_scenes") else {}
-    lines = [_HEADINGS]
-    for label in usual:
-        lines.append(f"{label:38} {usual[label]:19}  {other.get(label, '')}")
+    """What `analyse` found, for someone who has not read this file."""
+    paragraphs = [_RULES_LEGEND]
+    for key, title in _SCENE_SETS.items():
+        if results.get(key):
+            paragraphs += [title, _table(results[key])]
 
     if predictions := results.get("predictions"):
-        lines.append(_THEORIES_HEADING)
-        lines += [_life_story(predictions, i) for i in range(len(predictions["theory"]))]
+        paragraphs.append(_THEORIES_LEGEND)
+        paragraphs += [_life_story(predictions, i) for i in range(len(predictions["theory"]))]
+    return "\n\n".join([*paragraphs, _conclusion(results)])
+
+
+def _table(rules: Results) -> str:
+    """A column for each rule, and under them the counts."""
+    columns = [_findings(name, rule) for name, rule in rules.items()]
+    width = 2 + max(len(cell) for column in columns for cell in column.values())
+    lines = []
+    for label in columns[0]:
+        lines.append(f"  {label:22}" + "".join(column[label].rjust(width) for column in columns))
+    for claim, yes in _claims(rules).items():
+        lines.append(f"  {claim}: {_count(yes)} networks")
     return "\n".join(lines)
 
 
-def _findings(rules: Results) -> dict[str, str]:
-    """One column of that table, by the label of each row."""
-    rows, slopes = {}, {}
-    for name, rule in rules.items():
-        slopes[name] = np.mean(rule["slope"])
-        error = _margin(rule["slope"]) if len(rule["slope"]) > 1 else rule["stderr"][0] or 0
-        rows[f"slope of {name}"] = f"{slopes[name]:.3g} +/- {error:.2g}"
-
-    if slopes.keys() >= {"contact", "type", "overlap", "shape"}:  # unless you took a rule away
-        early = slopes["contact"] + slopes["type"]
-        late = slopes["overlap"] + slopes["shape"]
-        lead = f"{early / late:.1f} times as steep" if late > 0 else "undefined"
-        rows["lead of the two early rules"] = lead
-
-    for name, rule in rules.items():
-        onsets = " ".join(map(str, rule["onset"])).replace("None", "never")
-        rows[f"onset of {name} (babies: {rule['months']} months)"] = onsets
-
-    counts = {
-        "slopes in the babies' order": _in_order(rules, "slope"),
-        "onsets in the babies' order": _in_order(rules, "onset"),
-        "pass every rule at the end": np.all([rule["learned"] for rule in rules.values()], axis=0),
+def _findings(name: str, rule: Results) -> dict[str, str]:
+    """One rule's column, by the label of each row. Of several networks, it gives the mean."""
+    is_lone = len(rule["slope"]) == 1
+    error = (rule["stderr"][0] or 0) if is_lone else _margin(rule["slope"])
+    verdict = "passed" if all(rule["learned"]) else "failed"
+    rows = {
+        "rule": name,
+        "babies' age in months": "?" if rule["months"] is None else f"{rule['months']:g}",
+        "the paper's slope": f"{PAPER_SLOPES[name]:.3f}" if name in PAPER_SLOPES else "-",
+        "slope": f"{np.mean(rule['slope']):.3g}",
+        "+/-": f"{error:.2g}",
+        "p": f"{regress(np.mean(rule['delta_kl'], axis=0)).pvalue:.1g}",
+        "accuracy": f"{np.mean(rule['accuracy'], axis=0)[-1]:.2f}",
+        "control": f"{np.mean(rule['control_accuracy'], axis=0)[-1]:.2f}",
+        "verdict": verdict if is_lone else f"{_count(rule['learned'])} pass",
     }
-    for label, yes in counts.items():
-        rows[label] = f"{sum(yes)} of {len(yes)} networks"
+    for i, onset in enumerate(_onsets(rule), 1):
+        rows[f"onset in network {i}"] = f"{onset:g}".replace("inf", "never")
+    if not is_lone:
+        rows["median onset"] = f"{np.median(_onsets(rule)):g}".replace("inf", "never")
     return rows
 
 
 def _life_story(predictions: Results, i: int) -> str:
-    """Which theories did the i-th network hold, if only for an epoch, and what is still wrong?"""
-    held = dict.fromkeys(filter(None, predictions["theory"][i]))  # as they came, without repeats
+    """What does the i-th network still get wrong at the end, and when did it hold each theory?"""
     wrong = []
     for name, truth in predictions["truth"].items():
         if abs(predictions["falls"][name][i][-1] - truth) > TOLERANCE:
             wrong.append(name)
-
-    ending = f"fails the problems {wrong}" if wrong else "solves every problem"
+    ending = f"is wrong in these scenes: {', '.join(wrong)}" if wrong else "gets every scene right"
     if not predictions["draws_block"][i][-1]:
         ending = "draws no block"
-    return f"  {' then '.join(map(repr, held)) or 'no theory fits'}; at the end it {ending}"
+
+    held: dict[str, list[str]] = {}
+    for theory, first, last in _spells(predictions["theory"][i]):
+        held.setdefault(theory, []).append(f"{first}-{last}" if last > first else f"{first}")
+
+    lines = [f"At the end, network {i + 1} {ending}."]
+    lines += [f"  It held '{theory}' in epochs {', '.join(when)}." for theory, when in held.items()]
+    if not held:
+        lines.append("  It never held a theory.")
+    return "\n".join(textwrap.fill(line, 80, subsequent_indent="    ") for line in lines)
+
+
+def _spells(theories: list[str | None]) -> Iterator[tuple[str, int, int]]:
+    """Each unbroken stretch of one theory, with its first and last epoch."""
+    for theory, group in itertools.groupby(range(len(theories)), key=lambda i: theories[i]):
+        epochs = list(group)
+        if theory:
+            yield theory, epochs[0], epochs[-1]
+
+
+def _conclusion(results: Results) -> str:
+    """Did the run work, and what did it find?"""
+    usual, other = _claims(results["rules"]), _claims(results.get("other_scenes", {}))
+    failed = [name for name, rule in results["rules"].items() if not all(rule["learned"])]
+    text = f"{_count(usual[_PASSED])} networks pass every rule"
+    text += f" (failed: {', '.join(failed)})." if failed else "."
+
+    findings = []
+    if _EARLY_FIRST in usual:
+        findings.append(f"{_count(usual[_EARLY_FIRST])} learned the early rules first")
+        if _EARLY_FIRST in other:
+            findings[0] += f" (in the other scenes, {_count(other[_EARLY_FIRST])})"
+
+    if predictions := results.get("predictions"):
+        blind = [not life[-1] for life in predictions["draws_block"]]
+        failure = f"Training failed: {_count(blind)} networks draw no block"
+        training = failure if any(blind) else "Training worked: the block is drawn"
+        text = f"{training}, and {text}"
+
+        staged = _count([_holds_a_stage(life) for life in predictions["theory"]])
+        findings.append(f"{staged} imagined the falls of a baby's stage for {STREAK} epochs")
+
+    if findings:
+        text += f" On the way, {', and '.join(findings)}."
+    return textwrap.fill(text, 80)
+
+
+def _holds_a_stage(theories: list[str | None]) -> bool:
+    spells = _spells(theories)
+    return any(theory in STAGES and last - first + 1 >= STREAK for theory, first, last in spells)
+
+
+def _count(yes: Any) -> str:
+    return f"{sum(yes)} of {len(yes)}"
 
 
 # Appendix: you may skip it ########################################################################
@@ -1925,11 +2047,27 @@ def plot(results: Results) -> dict[str, Figure]:
     figures = {"accuracy": _accuracy_figure(results["rules"])}
     figures["delta_kl"], ax = plt.subplots(figsize=(8, 5))
     _delta_kl_panel(ax, results["rules"])
+    _cut_off_the_first_shock(ax, [*results["rules"].values()])
     if results.get("other_scenes"):
         figures["other_scenes"] = _other_scenes_figure(results)
     if "predictions" in results:
         figures["development"] = _development_figure(results["predictions"])
+    if "losses" in results:
+        figures["loss"] = _loss_figure(results["losses"])
     return figures
+
+
+def _loss_figure(losses: Results) -> Figure:
+    figure, ax = plt.subplots(figsize=(8, 4.5))
+    labels = {"train_loss": "training, during the epoch", "val_loss": "held-out, at its end"}
+    for (key, label), colour in zip(labels.items(), _COLOURS):
+        curves = np.array(losses[key], dtype=float)  # epoch 0 has no training loss
+        ax.plot(curves.T, color=colour, alpha=0.25, linewidth=0.6)
+        ax.plot(curves.mean(axis=0), color=colour, label=label)
+
+    ax.set(title="The loss (faint: each seed)", xlabel="epoch", ylabel="nats a clip")
+    ax.legend()
+    return figure
 
 
 def _delta_kl_panel(ax: Axes, rules: Results) -> None:
@@ -1957,32 +2095,53 @@ def _delta_kl_panel(ax: Axes, rules: Results) -> None:
     ax.legend()
 
 
+def _cut_off_the_first_shock(ax: Axes, rules: list[Results]) -> None:
+    """After stills, the first falls are so great a shock that they would squash all the rest."""
+    curves = np.concatenate([rule["delta_kl"] for rule in rules])
+    settled = curves[:, 1 + curves.shape[1] // 10 :]  # without the first tenth of the epochs
+    height = np.ptp(settled)
+    if curves.min() < settled.min() - height:
+        ax.set_ylim(settled.min() - height / 2, settled.max() + height / 20)
+        ax.set_xlabel("epoch (the first few run off the bottom)")
+
+
 def _other_scenes_figure(results: Results) -> Figure:
     """That figure for each set of scenes, on one scale, under pictures of the scenes."""
-    figure, axes = plt.subplots(2, 2, sharey="row", height_ratios=[1, 3], figsize=(12, 7))
+    figure: Any = plt.figure(figsize=(13, 7.5))
     figure.suptitle(
-        "The same networks, tested on the same four rules. Each picture shows a block as it is let "
-        "go, and faintly, a moment later.\nBabies learn the rules from left to right. The paper "
-        "reads a steeper line as a rule that the network learned earlier."
+        "The same networks, tested on the same rules. Each picture shows a block as it is let go, "
+        "faintly a moment later, and its path, with a dot a frame.\nBabies learn the rules from "
+        "left to right. The paper reads a steeper line as a rule that the network learned earlier."
     )
-    left, right = axes.T
-    _half(left, "The usual scenes: long falls, slow tumbles", results["rules"], make_stimuli(1))
-    _half(
-        right,
-        "Other scenes: short falls, bold tumbles",
-        results["other_scenes"],
-        make_other_stimuli(1),
-    )
+    pictures, lines = figure.subfigures(2, height_ratios=[1, 2])
+    halves = pictures.subfigures(1, 2, wspace=0.06)
+    axes = lines.subplots(1, 2, sharey=True)
+
+    both = [*results["rules"].values(), *results["other_scenes"].values()]
+    names = [name for name in results["other_scenes"] if name in OTHER_SCENES and name in RULES]
+    for half, ax, (key, title) in zip(halves, axes, _SCENE_SETS.items()):
+        half.suptitle(title.rstrip("."), weight="bold", size="medium")
+        for column, name in enumerate(names, 1):
+            changes = OTHER_SCENES[name] if key == "other_scenes" else {}
+            _scene(half.add_subplot(1, len(names), column, title=name), RULES[name].test | changes)
+        _delta_kl_panel(ax, results[key])
+        _cut_off_the_first_shock(ax, both)
     return figure
 
 
-def _half(axes: Array, title: str, rules: Results, stimuli: dict[str, Clips]) -> None:
-    top, bottom = axes
-    videos = torch.cat([draw(stimuli[f"{name}_expected"]) for name in rules])
-    _strip(top, torch.lerp(videos[:, 0], videos[:, FRAMES // 2], 0.3), "")
-    top.set_xticks((np.arange(len(rules)) + 0.5) * (PIXELS + 2), list(rules))  # under each picture
-    top.set_title(title, weight="bold")
-    _delta_kl_panel(bottom, rules)
+def _scene(ax: Axes, ranges: Ranges) -> None:
+    """From close by, the scene in the middle of these ranges, and where its block goes."""
+    typical: Ranges = {name: float(np.mean(limits)) for name, limits in (RANGES | ranges).items()}
+    clip = film(sample_scenes(1, ranges=typical | {"side": 1, "hue": 0.58}))
+    video, later = draw(clip)[0], FRAMES // 2
+    _strip(ax, video[:1].lerp(video[later], 0.25), "")
+
+    # The path of its centre of mass, in the picture's columns and rows.
+    x, y, _ = clip.poses[0].T.numpy()
+    middle = PIXELS / 2 + 0.5
+    ax.plot(middle + x, middle - y, "k.-", markersize=4, linewidth=0.6)
+    ax.set(xlim=(0.15 * PIXELS, 0.75 * PIXELS), ylim=(0.92 * PIXELS, 0.3 * PIXELS))
+    ax.set_xlabel(f"sinks {y[0] - y[later]:.0f} pixels\nby frame {later}")
 
 
 def _accuracy_figure(rules: Results) -> Figure:
@@ -2106,7 +2265,7 @@ class Run:
             _require("free_nats" in record, "it is another program's")
             _require(record["format"] <= FORMAT, "its format is newer than this dev_sgd.py")
             self.record = asdict(Config()) | _OLD_DEFAULTS | record  # a new setting has its default
-            self.config = Config(**{name: self.record[name] for name in asdict(Config())})
+            self.config = Config(**_with_tuples({k: self.record[k] for k in asdict(Config())}))
         except (ValueError, TypeError, KeyError) as error:
             raise UserError(f"cannot use {path} as a run's settings: {error!r:.150}") from None
         self.videos = _fixed_videos()
@@ -2144,10 +2303,12 @@ class Run:
 
     def require_settings(self, settings: Results) -> None:
         """A run keeps its first settings, except that any seed may join it."""
-        other = [name for name in settings if settings[name] != self.record[name]]
-        flags = " ".join(f"{_flag(name)} {self.record[name]}" for name in other if name != "seeds")
+        flags = []
+        for name, value in settings.items():
+            if name != "seeds" and _plain(value) != _plain(self.record[name]):
+                flags += [_flag(name), *map(str, np.ravel(self.record[name]))]
         advice = "add those flags, or use a new --out"
-        _require(not flags, f"{self.out} was made with {flags}: {advice}")
+        _require(not flags, f"{self.out} was made with {' '.join(flags)}: {advice}")
 
     def snapshot(self, seed: int, epoch: int) -> Path:
         return self.out / f"seed-{seed}/epoch-{epoch:03}.pt"
@@ -2179,6 +2340,11 @@ class Run:
     def _origin(self, path: Path) -> Results:
         """A file names its seed, settings and code, so that one copied in from elsewhere shows."""
         return self.record | {"seeds": path.parent.name}
+
+
+def _with_tuples(settings: Results) -> Results:
+    """JSON and the command line give a list where a Config has a tuple."""
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in settings.items()}
 
 
 def _crc(source: bytes) -> int:
@@ -2448,7 +2614,9 @@ def _replace_numbers(path: Path, data: bytes) -> None:
         earlier = path.read_bytes()
         if earlier == data:  # then leave it alone: someone may have it open
             return
-        _write(path.with_stem(f"{path.stem}-{zlib.crc32(earlier):08x}"), earlier)
+        kept = path.with_stem(f"{path.stem}-{zlib.crc32(earlier):08x}")
+        _write(kept, earlier)
+        print(f"The earlier {path.name} is kept as {kept}")
     _write(path, data)
 
 
@@ -2490,6 +2658,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, OSError) as error:
         print("error:", error, file=sys.stderr)
         return 2
+    except RuntimeError as error:
+        if not re.search("(out of|allocate|not enough) memory", str(error)):  # as torch words it
+            raise
+        print("error: out of memory: try a smaller --batch-size", file=sys.stderr)
+        return 2
     return 0
 
 
@@ -2508,16 +2681,24 @@ def _parse(argv: Sequence[str]) -> Results:
     add("--out", help="the run folder [runs/<preset>]")
     add("--device", help="cpu, cuda, cuda:1 ... [cuda if there is one]")
 
-    comments = dict(
-        re.findall(r"^    (\w+): .* = .*  # (.*)", decode_source(_SOURCE), re.MULTILINE)
-    )
-    for name, default in asdict(Config()).items():  # a setting's help is its comment in Config
-        text = f"{comments.get(name)}: {_ALLOWED.get(name)} [{default}]".replace("%", "%%")
-        if name == "seeds":
-            add("--seeds", type=int, nargs="+", help=text)
-        else:
-            add(_flag(name), type=type(default), help=text)
-    return vars(parser.parse_args(argv))
+    # A setting's help is its comment in Config, and its annotation says how to read it.
+    comments = dict(re.findall(r"^    (\w+): .* = .*  # (.*)", decode_source(_SOURCE), re.M))
+    readers: dict[type, Any] = {bool: _true_or_false, int: int, float: float, str: str}
+    hints = get_type_hints(Config)
+    for name, default in asdict(Config()).items():
+        text = f"{comments.get(name, '')} {_ALLOWED.get(name, '')} [{default}]".replace("%", "%%")
+        kind, *_ = get_args(hints[name]) or [hints[name]]  # int, in tuple[int, ...] or int | None
+        how_many = "+" if get_origin(hints[name]) in (tuple, list) else None
+        if kind in readers:
+            add(_flag(name), type=readers[kind], nargs=how_many, help=text)
+    return _with_tuples(vars(parser.parse_args(argv)))
+
+
+def _true_or_false(word: str) -> bool:
+    """Python's own bool("False") is True, like that of any other word."""
+    if word.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"{word!r} is not True or False")
+    return word.lower() == "true"
 
 
 def _dispatch(
@@ -2548,7 +2729,7 @@ def _dispatch(
     try:
         torch.ones(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(f"--device {device} does not work here: {error!r:.150}") from None
+        raise UserError(f"cannot use {device} ({error!r:.150}): try --device cpu") from None
 
     if command == "report":
         # It takes its settings from the folder, and those that you name must agree. So must a

@@ -524,9 +524,35 @@ def test_the_frames_asked_for_are_those_of_the_whole_prediction(model, video):
     assert torch.allclose(some, whole[:, [19, 3]], atol=1e-4)
 
 
-def test_skipping_repeated_frames_changes_no_feature(model, video):
-    the_long_way = model.encoder(video.flatten(0, 1)).unflatten(0, (2, 20))
+def test_imagining_is_watching_with_the_prior_in_place_of_the_posterior(model, video):
+    """The second method: after four frames, `observe` gets a posterior that ignores the frame."""
+    frame = itertools.count()
+
+    def eyes_shut(layer, inputs, output):
+        return output if next(frame) < 4 else model.prior(inputs[0][:, :200])
+
+    imagined = []
+    model.decoder.register_forward_hook(lambda layer, inputs, output: imagined.append(inputs[0]))
+    model.predict(video[:, :4])
+    model.posterior.register_forward_hook(eyes_shut)
+    beliefs, _ = model.observe(model.encode(video))
+    assert torch.allclose(torch.cat(imagined), beliefs.flatten(0, 1), atol=1e-5)
+
+
+def test_a_prediction_goes_on_for_as_many_frames_as_are_asked(model, video, monkeypatch):
+    model.decoder[-1].weight.data *= 100
+    beyond = model.predict(video[:, :4], range(30))
+    monkeypatch.setattr(d, "FRAMES", 30)
+    assert torch.equal(beyond, model.predict(video[:, :4]))
+
+
+def test_repeated_frames_are_skipped_and_that_changes_no_feature(model, video):
+    video = video[:, [0, 0, 0, 5, 6, 6, 5]]  # four runs of equal frames in each of two clips
+    the_long_way = model.encoder(video.flatten(0, 1)).unflatten(0, (2, 7))
+    encoded = []
+    model.encoder.register_forward_hook(lambda layer, inputs, output: encoded.extend(output))
     assert torch.allclose(model.encode(video), the_long_way, atol=1e-4)
+    assert len(encoded) == 2 * 4
 
 
 def test_batch_norm_trains_on_every_frame_and_dropout_is_quiet_in_a_test(clips, video):
@@ -646,6 +672,23 @@ def test_each_epoch_and_seed_has_its_own_noise_and_each_step_its_own_gradient(mo
     assert not torch.equal(gradient_of(0, 2), first)
     assert not torch.equal(gradient_of(1, 1), first)
     assert torch.equal(gradient_of(0, 1), first)
+
+
+def test_an_epochs_loss_is_the_mean_over_its_clips_though_the_last_batch_is_short(
+    model, clips, monkeypatch
+):
+    losses = iter([[1.0, 2.0, 3.0], [14.0]])
+    monkeypatch.setattr(d, "elbo", lambda *_: -torch.tensor(next(losses), requires_grad=True))
+    config = d.Config(train_size=4, batch_size=3)
+    assert train_epoch(model, config, clips) == (1 + 2 + 3 + 14) / 4
+
+
+def test_the_thread_that_trains_makes_its_own_card_the_current_one(model, monkeypatch):
+    current = []
+    monkeypatch.setattr(torch.cuda, "set_device", current.append)
+    monkeypatch.setattr(d, "_device", lambda model: "cuda:3")
+    d._get_ready(model, d.make_optimizer(model, TINY))
+    assert current == ["cuda:3"]
 
 
 def test_a_huge_gradient_is_cut_down_to_size(model):
@@ -903,7 +946,7 @@ def test_a_rule_with_no_other_scenes_is_tested_once(monkeypatch, few_questions):
         monkeypatch.setattr(d, "RULES", rules | {"mine": mine})
         results = d.experiment(TINY, "cpu")
         assert "mine" in results["rules"] and list(results["other_scenes"]) == twice
-        assert "slope of mine" in d.summarise(results)
+        assert row("rule", results)[0][-1] == "mine"
         assert ("other_scenes" in d.plot(results)) == bool(twice)
 
 
@@ -1026,6 +1069,24 @@ def test_a_predictor_that_draws_no_block_holds_no_theory(model, world, few_quest
         assert (answer["theory"], answer["draws_block"]) == (None, False)
 
 
+@pytest.mark.parametrize("theory", ANSWERS)
+def test_a_theory_fits_only_if_every_problem_is_within_a_quarter_of_it(theory):
+    falls = dict(zip(d.PROBLEMS, ANSWERS[theory]))
+    for problem, share in falls.items():  # "resting" too, which no theory lists
+        assert d._theory(falls | {problem: abs(share - 0.25)}) == theory
+        assert d._theory(falls | {problem: abs(share - 0.26)}) is None
+
+
+def test_a_question_of_ones_own_is_answered_and_analysed(few_questions):
+    def nothing_falls(held, frames):
+        return held[:, :2]
+
+    mine = d.film(d.sample_scenes(8, ranges=d.FLOATING))
+    answer = d.ask(nothing_falls, d.make_questions() | {"mine": mine})
+    predictions = d.analyse([pupil([9] * 4)], [[answer] * 31])["predictions"]
+    assert (predictions["falls"]["mine"], predictions["truth"]["mine"]) == ([[0] * 31], 1)
+
+
 def test_a_mistyped_theory_or_a_faulty_predictor_is_named(model, monkeypatch, few_questions):
     with pytest.raises(d.UserError, match="just the frames"):
         d.ask(lambda held, frames: model.predict(held), d.make_questions())
@@ -1071,51 +1132,128 @@ def test_an_onset_waits_for_both_tests():
     assert [rule["onset"][0] for rule in rules.values()] == [10, 14, 20, 24]
 
 
+def test_each_seeds_slope_error_and_p_are_those_of_its_own_curve():
+    lives = [pupil([onset] * 4, sizes=[1] * 4) for onset in (5, 25)]
+    rule = d.analyse(lives)["rules"]["type"]
+    for i, life in enumerate(lives):
+        y = [scores["type"]["delta_kl"] for scores in life[1:]]
+        (slope, _), covariance = np.polyfit(range(1, 31), y, deg=1, cov=True)
+        assert (rule["slope"][i], rule["stderr"][i] ** 2) == pytest.approx(
+            (slope, covariance[0, 0])
+        )
+        assert rule["p"][i] == pytest.approx(scipy.stats.pearsonr(range(30), y).pvalue)
+
+
 def row(label, results):
-    """The cells of one row of the summary."""
-    (line,) = [line for line in d.summarise(results).splitlines() if line.startswith(label)]
-    return re.split("  +", line.strip())[1:]
+    """The cells of one row of the summary's tables: in the usual scenes, and then in the others."""
+    tables = d.summarise(results).split("The usual scenes")[1]
+    lines = re.findall(rf"(?m)^  {re.escape(label)}(?::|  ) *(.*)", tables)
+    return [re.split("  +", line) for line in lines]
 
 
-def test_of_all_orders_only_the_babies_counts_and_no_tie_or_missing_rule_does():
-    orders = [*itertools.permutations([16, 19, 22, 25]), [16, 16, 22, 25]]
-    results = d.analyse([pupil(order) for order in orders])
-    assert row("slopes in", results) == row("onsets in", results) == ["1 of 25 networks"]
-    assert row("onsets in", d.analyse([pupil([3, 6, 9, 99])])) == ["0 of 1 networks"]
+def count(claim, results):
+    """How many networks the summary counts, in the usual scenes."""
+    return int(row(claim, results)[0][0].split()[0])
+
+
+SLOPES, EARLY = "slopes in the babies' order", "early rules learned first"
+
+
+def test_of_all_24_orders_one_is_the_babies_and_four_have_the_early_rules_first():
+    results = d.analyse([pupil(order) for order in itertools.permutations([16, 19, 22, 25])])
+    assert (count(SLOPES, results), count(EARLY, results)) == (1, 4)
+
+
+@pytest.mark.parametrize(
+    "onsets, early_first",
+    [([8, 8, 9, 9], 1), ([7, 8, 8, 9], 0), ([3, 6, 9, 99], 1), ([3, 99, 99, 99], 0)],
+)
+def test_a_tie_is_in_no_order_and_a_rule_that_is_never_passed_comes_last(onsets, early_first):
+    assert count(EARLY, d.analyse([pupil(onsets)])) == early_first
+
+
+def test_equal_slopes_are_not_in_the_babies_order():
+    assert count(SLOPES, d.analyse([pupil([16, 16, 22, 25])])) == 0
 
 
 def test_rules_of_the_same_age_may_come_either_way_round_but_both_before_the_next(monkeypatch):
     monkeypatch.setitem(d.RULES, "type", d.RULES["contact"])
-    lives = [pupil([contact, 18, 22, 25]) for contact in (16, 18, 20, 23)]
-    results = d.analyse(lives)
-    assert row("slopes in", results) == row("onsets in", results) == ["3 of 4 networks"]
+    results = d.analyse([pupil([contact, 18, 22, 25]) for contact in (16, 18, 20, 23)])
+    assert count(SLOPES, results) == count(EARLY, results) == 3
 
 
 def test_slopes_can_show_the_babies_order_when_the_onsets_are_its_reverse():
     results = d.analyse([pupil([14, 11, 8, 5], sizes=(80, 40, 20, 10))])
-    assert row("slopes in", results) == ["1 of 1 networks"]
-    assert row("onsets in", results) == ["0 of 1 networks"]
+    assert (count(SLOPES, results), count(EARLY, results)) == (1, 0)
 
 
-def test_the_summary_tells_what_was_planted_side_by_side():
-    usual = [pupil([onset, 9, 9, 9]) for onset in (2, 3, 4, 5, 9)]
-    usual[1][-1]["contact"]["control_accuracy"] = 0  # it had the rule, and forgets it
-    other = [pupil([9] * 4, sizes=(500, 100, 150, 50))] * 5
-    answers = [theorist("stays", "type", "stays", "shape"), *[theorist("middle")] * 4]
-    results = d.analyse(usual, answers, other)
+def test_a_rule_whose_age_is_not_known_takes_no_part_in_the_order():
+    life = [scores | {"sink": scores["type"]} for scores in pupil([16, 19, 22, 25])]
+    results = d.analyse([life])
+    assert row("babies' age in months", results) == [["3", "5", "6.5", "12.5", "?"]]
+    assert count(SLOPES, results) == count(EARLY, results) == 1
 
-    slope, error = map(float, row("slope of contact", results)[0].split("+/-"))
+
+def test_an_event_of_ones_own_is_analysed_summarised_and_plotted():
+    resting = d.film(d.sample_scenes(2, ranges=d.ON_TOP))
+    sinking = replace(resting, poses=resting.poses.clone())
+    sinking.poses[:, :, 1] -= torch.arange(20) / 2
+    stimuli = {"sink_expected": resting, "sink_violated": sinking, "sink_control": resting}
+
+    life = [d.evaluate(sees_only_motion, stimuli)] * 5
+    results = d.analyse([life], other_scores=[life])
+    assert row("verdict", results) == [["passed"], ["passed"]]
+    assert row(SLOPES, results) == row(EARLY, results) == []  # one rule has no order
+    assert "sink" in curves_by_label(d.plot(results)["other_scenes"].axes[1])
+
+
+def test_the_summarys_tables_tell_what_was_planted():
+    usual = [pupil([onset, 9, 9, 9]) for onset in (2, 3, 4, 8, 99)]
+    usual[1][-1]["type"]["control_accuracy"] = 0  # it had the rule, and forgets it
+    results = d.analyse(usual, other_scores=[pupil([6, 7, 8, 99])] * 5)
+
+    slope, error = (float(row(label, results)[0][0]) for label in ("slope", "+/-"))
     slopes = results["rules"]["contact"]["slope"]
     interval = scipy.stats.ttest_1samp(slopes, 0).confidence_interval()
     assert (slope - error, slope + error) == pytest.approx(interval, abs=0.01)
-    assert row("lead", results)[1] == "3.0 times as steep"
-    assert row("onset of contact", results) == ["2 3 4 5 9", "9 9 9 9 9"]
-    assert row("pass every", results) == ["4 of 5 networks", "5 of 5 networks"]
 
-    text = d.summarise(results)
-    assert "'stays' then 'type' then 'shape'; at the end it solves every problem" in text
-    assert text.count("'middle'; at the end it fails the problems ['hovering']") == 4
-    assert max(map(len, text.splitlines())) <= 80
+    assert row("the paper's slope", results)[0] == ["0.390", "0.261", "0.170", "0.059"]
+    assert row("accuracy", results)[0] == ["0.90", "1.00", "1.00", "1.00"]
+    assert row("control", results)[0] == ["0.90", "0.80", "1.00", "1.00"]
+    assert row("verdict", results)[0] == ["4 of 5 pass"] * 2 + ["5 of 5 pass"] * 2
+    assert row("onset in network 5", results)[0] == ["never", "9", "9", "9"]
+    assert row("median onset", results) == [["4", "9", "9", "9"], ["6", "7", "8", "never"]]
+    assert row("every rule passed at the end", results) == [
+        ["3 of 5 networks"],
+        ["0 of 5 networks"],
+    ]
+    assert max(map(len, d.summarise(results).splitlines())) <= 80
+
+
+def test_the_summary_dates_each_theory_and_ends_with_what_was_found():
+    answers = [theorist("stays", "type", "stays", "shape"), theorist("middle")]
+    usual, other = [pupil([3, 3, 9, 9]), pupil([3, 3, 9, 99])], [pupil([9] * 4)] * 2
+    text = " ".join(d.summarise(d.analyse(usual, answers, other)).split())
+    assert text.endswith(
+        "At the end, network 1 gets every scene right. It held 'stays' in epochs 0-4, 10-14. "
+        "It held 'type' in epochs 5-9. It held 'shape' in epochs 15-30. "
+        "At the end, network 2 is wrong in these scenes: hovering. "
+        "It held 'middle' in epochs 0-30. "
+        "Training worked: the block is drawn, and 1 of 2 networks pass every rule (failed: shape). "
+        "On the way, 2 of 2 learned the early rules first (in the other scenes, 0 of 2), "
+        "and 1 of 2 imagined the falls of a baby's stage for 3 epochs."
+    )
+
+    answers[1][-1]["draws_block"] = False
+    text = d.summarise(d.analyse(usual, answers))
+    assert "network 2 draws no block" in text and "Training failed: 1 of 2" in text
+
+
+def test_a_stage_counts_only_if_it_lasts_three_epochs_in_a_row():
+    assert d._holds_a_stage([None, "overlap", "overlap", "overlap"])
+    assert not d._holds_a_stage(
+        ["type", "type", None, "type", "contact", "shape", "shape", "shape"]
+    )
 
 
 # ==== 12. Figures
@@ -1142,7 +1280,7 @@ def test_each_curve_is_drawn_under_its_own_label():
 def test_figure_3_is_drawn_for_each_set_on_one_scale_with_its_band_and_bins():
     steep, flat = pupil([9] * 4, sizes=[99] * 4), pupil([9] * 4)
     results = d.analyse([steep], other_scores=[flat])
-    *_, usual, other = d.plot(results)["other_scenes"].axes
+    usual, other, *_ = d.plot(results)["other_scenes"].axes
     assert usual.get_ylim() == other.get_ylim()
 
     x = np.vander(np.arange(1, 31), 2)
@@ -1156,6 +1294,24 @@ def test_figure_3_is_drawn_for_each_set_on_one_scale_with_its_band_and_bins():
 
         third_bin = ax.containers[2][0].get_xydata()[0]
         assert third_bin == pytest.approx([10.5, np.mean(y[8:12])])
+
+
+def test_a_shock_in_the_first_epochs_does_not_squash_figure_3():
+    life = pupil([9] * 4)
+    life[0]["type"]["delta_kl"], life[1]["type"]["delta_kl"] = -800, -300
+    figures = d.plot(d.analyse([life], other_scores=[life]))
+    for name in ("delta_kl", "other_scenes"):
+        bottom, top = figures[name].axes[0].get_ylim()
+        assert -20 < bottom < -1 and 21 < top < 30  # all of the rest lies from -1 to 21
+
+
+def test_the_loss_figure_has_the_mean_training_and_held_out_loss():
+    losses = {"train_loss": [[None, 8], [None, 6]], "val_loss": [[9, 4], [9, 2]]}
+    curves = curves_by_label(
+        d.plot(d.analyse([pupil([9] * 4)]) | {"losses": losses})["loss"].axes[0]
+    )
+    assert curves["training, during the epoch"][1] == 7
+    assert curves["held-out, at its end"].tolist() == [9, 3]
 
 
 def test_figure_2_shows_each_videos_surprise(model, stimuli):
@@ -1237,7 +1393,7 @@ def test_a_command_gives_the_experiments_numbers_and_writes_only_its_folder(fini
     (held_out,) = losses["val_loss"]
     assert held_out[3] < held_out[0]
 
-    pictures = {"development", "delta_kl", "other_scenes", "accuracy", "imagination"}
+    pictures = {"development", "delta_kl", "other_scenes", "accuracy", "loss", "imagination"}
     pictures |= {f"surprise_{name}" for name in d.RULES}
     assert {path.stem for path in finished.glob("figures/*")} == pictures
     assert contents(finished.parents[1]) == contents(finished)
@@ -1279,7 +1435,7 @@ def test_a_prediction_is_read_out_where_it_is_until_only_numbers_are_left(clips,
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs Unix's signals")
 @pytest.mark.parametrize("how, status", [("SIGKILL", -9), ("SIGINT", 130)])
-def test_a_stopped_run_goes_on_to_the_same_weights(how, status, tmp_path, capsys):
+def test_a_stopped_run_goes_on_to_the_same_weights(how, status, tmp_path, capsys, few_questions):
     flags = ["train", *FLAGS, "--epochs", "8", "--seeds", "0", "1", "--out", str(tmp_path)]
     command = [sys.executable, HERE / "dev_sgd.py", "--device", "cpu", *flags]
     heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.default_int_handler)
@@ -1312,7 +1468,7 @@ def stopped_before(name, *arguments):
         assert cli(*arguments) == 130
 
 
-def test_finished_stills_are_not_repeated_wherever_the_run_is_stopped(tmp_path, capsys):
+def test_finished_stills_are_not_repeated_wherever_the_run_stops(tmp_path, capsys, few_questions):
     command = ["train", *FLAGS, "--stills", 1, "--optimizer", "adam", "--out"]
     assert cli(*command, tmp_path / "calm") == 0
     for stop in ("resume.pt", "epoch-002.pt", "epoch-003.pt"):
@@ -1359,6 +1515,14 @@ def test_freeing_the_disk_loses_no_number(out, refused):
     refused("`train` first", "report", "--out", out)
     assert cli(*FLAGS, "--seeds", 1, "--out", out) == 0
     assert numbers < set(contents(out).values())
+
+
+def test_a_report_on_fewer_seeds_says_where_the_earlier_numbers_went(out, capsys):
+    assert cli(*FLAGS, "--seeds", 1, "--out", out) == 0
+    capsys.readouterr()
+    assert cli("report", "--seeds", 1, "--out", out) == 0
+    (kept,) = re.findall("results.json is kept as (.*)", capsys.readouterr().out)
+    assert read(Path(kept))["config"]["seeds"] == [0, 1]
 
 
 def test_numbers_that_have_not_changed_are_not_written_again(finished):
@@ -1419,6 +1583,53 @@ def test_a_disk_that_gives_no_lock_is_not_taken_for_another_process(cause, tmp_p
 @pytest.mark.parametrize("flags", ["--epochs 2", "--seeds 1 1", "--device abacus", "probe"])
 def test_a_bad_command_gets_one_line_that_names_it(flags, tmp_path, refused):
     refused(flags.split()[0], *flags.split(), "--out", tmp_path / "run")
+
+
+def test_a_card_that_is_found_but_does_not_work_is_no_dead_end(capsys, monkeypatch):
+    def no_kernel(*arguments, **named):
+        raise RuntimeError("CUDA error: no kernel image is available")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch, "ones", no_kernel)
+    assert d.main(FLAGS) == 2
+    assert re.match(
+        "error: cannot use cuda:0 .*no kernel.*try --device cpu", capsys.readouterr().err
+    )
+
+
+def test_running_out_of_memory_names_the_batch_size(tmp_path, refused, monkeypatch):
+    def on_a_card(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 640.00 MiB.")
+
+    for elbo in (on_a_card, lambda *arguments: torch.empty(2**60, dtype=torch.uint8)):
+        monkeypatch.setattr(d, "elbo", elbo)
+        refused("out of memory.*--batch-size", *FLAGS, "--out", tmp_path / "run")
+
+
+MINE = """\
+    noisy: bool = True
+    dropout: float = 0  # my comment
+    widths: tuple[int, ...] = (8, 8)
+    limit: int | None = None
+"""
+
+
+def test_a_setting_of_ones_own_is_read_as_its_type_and_kept(tmp_path, capsys, refused):
+    student = imported(edited("    beta: float", f"{MINE}    beta: float"), tmp_path)
+    command = ["train", *FLAGS, "--out", tmp_path / "run"]
+    mine = "--noisy False --dropout 0.5 --widths 16 32 --limit 3"
+    assert cli(*command, *mine.split(), module=student) == 0
+    config = student.Run(tmp_path / "run").config
+    assert (config.noisy, config.dropout, config.widths, config.limit) == (False, 0.5, (16, 32), 3)
+    refused(f"made with {mine}: add", *command, module=student)
+
+    for words in (["--noisy", "maybe"], ["--help"]):
+        with pytest.raises(SystemExit):
+            student.main(words)
+    printed = capsys.readouterr()
+    assert "--noisy: 'maybe' is not True or False" in printed.err
+    assert re.search(r"NOISY\s+\[True\]", printed.out) and "my comment [0]" in printed.out
 
 
 def test_a_preset_is_obeyed_or_refused(out, refused, capsys, monkeypatch):
@@ -1609,6 +1820,7 @@ def test_the_readmes_cells_run_as_printed_and_its_csv_gives_our_slopes(out, monk
     monkeypatch.chdir(out)
     monkeypatch.setitem(d.PRESETS, "quick", TINY)
     assert cli("--quick", "--epochs", 6) == 0
+    monkeypatch.setitem(d.RULES, "drop", d.Rule(3, d.HOVERING, d.ON_TOP))  # as the source invites
 
     # Whole experiments are slow, so the cells get a result that is ready.
     ready = read(out / "results.json")

@@ -1,9 +1,10 @@
 """Make figures/ again. Run by hand from the project's root:
 
-    python .ci/figures.py [default] [adam] [stacks] [sgd] [planted] [comparison] [scenes]
+    python .ci/figures.py [default] [adam] [stacks] [sgd] [planted] [plots] [comparison] [scenes]
 
 With no argument it does them all, which takes most of a day on two cores. A stopped run goes on
 from runs/. The planted worlds are kept there as they finish: delete runs/planted after an edit.
+The last three train nothing: they take seconds, and draw from the results that are in figures/.
 """
 
 import json
@@ -77,6 +78,13 @@ def planted() -> None:
     with multiprocessing.get_context("spawn").Pool() as pool:
         rows = pool.starmap(train_in_a_planted_world, PLANTED, chunksize=1)
     publish("results_planted.json", rows)
+
+
+@d._our_style()
+def plots() -> None:
+    """Those of the default run's figures that need no network."""
+    for name, figure in d.plot(json.loads(Path("figures/results.json").read_bytes())).items():
+        figure.savefig(f"figures/{name}.png")
 
 
 @d._our_style()
@@ -160,7 +168,7 @@ def scenes() -> None:
 
 
 if __name__ == "__main__":
-    others = {"planted": planted, "comparison": comparison, "scenes": scenes}
+    others = {"planted": planted, "plots": plots, "comparison": comparison, "scenes": scenes}
     if not set(sys.argv[1:]) <= {*RUNS, *others}:
         sys.exit(__doc__)
     for name in sys.argv[1:] or [*RUNS, *others]:
