@@ -114,7 +114,7 @@ def replicate(
 # ==== Settings ====================================================================================
 # On a first reading, go straight on to section 1, and look a setting up here when you meet it.
 # Each is also a flag of the command line: `train_size` is --train-size. So is any that you add, if
-# it is a bool, an int, a float, a str or a tuple of those. Its comment becomes its help.
+# it is a bool, an int, a float, a str, or a tuple like `seeds`. Its comment becomes its help.
 
 
 class UserError(ValueError):
@@ -240,7 +240,7 @@ PRESETS = {
 #       ---+--------+--------            square is an L whose foot and column both fill it.
 
 Ranges = dict[str, tuple[float, float] | float]  # (lowest, highest), or a number to fix the value
-RANGES: Ranges = {
+RANGES: Ranges = {  # add your own at the end, or the rest get other random numbers
     "lower_width": (0.7, 1.2),
     "lower_height": (0.8, 1.2),
     "l_shaped": (-1, 1),
@@ -796,7 +796,8 @@ def make_stimuli(
     for name, expected, control in zip(rules, filmed[0::2], filmed[1::2]):
         wobble = (control.poses - control.poses[:, :1]).abs().max()  # in pixels or radians
         _require(wobble < 0.1, f"{name!r}: a control block does not stay, in {rules[name]}")
-        _require(_falls(expected).all(), f"{name!r}: a test block does not fall, in {rules[name]}")
+        message = f"{name!r}: a test block does not fall before the clip ends, in {rules[name]}"
+        _require(_falls(expected).all(), message)
 
         # The violation is the one video that is not simulated: the first pose, over and over.
         stimuli[f"{name}_expected"] = expected
@@ -816,9 +817,8 @@ def evaluate(observer: Observer, stimuli: dict[str, Clips]) -> Results:
     Any event will do as a rule, if `stimuli` has its three kinds of clip. Returns each rule's
     scores, and behind them its `surprise`, (probes, 3 kinds).
     """
-    names = [key.removesuffix("_expected") for key in stimuli if key.endswith("_expected")]
     results = {}
-    for name in names:
+    for name in dict.fromkeys(key.rpartition("_")[0] for key in stimuli):  # each once, in order
         totals = [_total_surprise(observer, stimuli[f"{name}_{kind}"]) for kind in KINDS]
         expected, violated, control = totals
 
@@ -837,8 +837,9 @@ def _total_surprise(observer: Observer, clips: Clips) -> Array:
     totals = []
     for few in clips.split(16):  # to save memory
         surprise = np.array(observer(draw(few)).tolist(), dtype=float)
-        is_right = surprise.shape == (len(few), FRAMES) and np.isfinite(surprise).all()
-        _require(is_right, f"an observer must return finite numbers, ({len(few)}, {FRAMES})")
+        n, frames, _ = few.poses.shape
+        is_right = surprise.shape == (n, frames) and np.isfinite(surprise).all()
+        _require(is_right, f"an observer must return finite numbers, ({n}, {frames})")
         totals.append(surprise[:, RELEASE:].sum(axis=1))
     return np.concatenate(totals)
 
@@ -1617,7 +1618,10 @@ PROBLEMS: dict[str, Ranges] = {
     # but it must be supported. The shortcut leaves this block hanging, as no baby with a rule does.
     "hovering": HOVERING,
 }
-THEORIES = {  # the problems in which each expects a fall; you may add rivals
+
+# The problems in which each theory expects a fall. You may add rivals. If you list a new problem,
+# list it for every theory that expects that fall.
+THEORIES = {
     "stays": [],
     "contact": ["contact", "hovering"],
     "type": ["contact", "hovering", "type"],
@@ -1784,10 +1788,11 @@ def analyse(
     answers        what `ask` returned, likewise
     other_scores   what `evaluate` returned for the other scenes, likewise
     config         the settings, for the record
+
+    Ages come from RULES. A rule that is not there, or has no age, takes no part in the order.
     """
     epochs = list(range(len(scores[0])))
-    _require(len(epochs) > 3, "a line and its error need epochs 0 to 3, at least")
-    _require(scores[0][0], "there are no scores: name your stimuli as `make_stimuli` does")
+    _require(len(epochs) > 3, "a line needs scores[seed][epoch] for epochs 0 to 3, at least")
     results: Results = {"version": __version__, "epochs": epochs, "rules": _analyse_rules(scores)}
 
     if other_scores:
@@ -1882,21 +1887,25 @@ def _claims(rules: Results) -> dict[str, Array]:
 
 _RULES_LEGEND = f"""\
 We show a network blocks that should fall, and see how much more it is surprised
-if they stay. Each column below is a rule that babies learn about support.
+if they stay. Each column below is a rule that babies learn: a block must touch
+something (contact), from above (type), with enough of its base (overlap), and
+with its weight over the support (shape).
 
-  slope     how fast that extra surprise grew, in nats an epoch
+  slope     how fast that extra surprise grew, in nats (units of information) an
+            epoch; only the slopes' order can be compared with the paper's
   +/-       a 95% interval over networks, or a lone network's standard error
-  p         of the slope of the mean curve, as if epochs were independent
+  p         the p-value of the mean curve's slope, as if epochs were independent
   accuracy  the share of scenes in which, at the end, a block that wrongly stays
             surprises more than one that falls
   control   the share in which it surprises more than a block that rightly stays
   verdict   a rule is passed if both of those shares are at least {PASS}
   onset     the first of {STREAK} epochs in a row at which it was passed
-  early     the rules that babies have before {EARLY} months; a network learns them
-            first if all of their onsets come before those of the later rules"""
+
+The early rules are those that babies have before {EARLY} months. A network learns
+them first if all of their onsets come before those of the later rules."""
 
 _SCENE_SETS = {
-    "rules": "The usual scenes: long falls and slow tumbles.",
+    "rules": "The usual scenes.",
     "other_scenes": "Other scenes: the same rules, with shorter falls and bolder tumbles.",
 }
 
@@ -2008,7 +2017,7 @@ def _conclusion(results: Results) -> str:
         text = f"{training}, and {text}"
 
         staged = _count([_holds_a_stage(life) for life in predictions["theory"]])
-        findings.append(f"{staged} imagined the falls of a baby's stage for {STREAK} epochs")
+        findings.append(f"{staged} made a baby's mistakes in imagined falls for {STREAK} epochs")
 
     if findings:
         text += f" On the way, {', and '.join(findings)}."
@@ -2353,18 +2362,21 @@ def _crc(source: bytes) -> int:
 
 
 def _fixed_videos() -> Tensor:
-    """Two tumbling Ls. They use no rule's scenes, so that you are free to change those."""
-    return draw(film(sample_scenes(2, ranges={"l_shaped": 1, "supported": 0.3, "facing": 1})))
+    """An L that tips, and a square that drops on the edge. They use no rule's scenes."""
+    tips = sample_scenes(1, 0, {"l_shaped": 1, "supported": 0.3, "facing": 1})
+    drops = sample_scenes(1, 1, {"l_shaped": -1, "supported": 0.4, "gap": 0.1, "lift": 0.5})
+    return draw(film(np.concatenate([tips, drops])))
 
 
 @torch.no_grad()
-def _reaction(model: RSSM, videos: Tensor) -> tuple[float, float]:
-    """The total surprise and drawing error. All of the physics and the network go into them."""
+def _reaction(model: RSSM, videos: Tensor) -> tuple[float, ...]:
+    """The total surprise and drawing error, and the motion, which a young network hardly sees."""
     model.eval()
     beliefs, surprise = model.observe(model.encode(videos))
     drawn = model.decode(beliefs.flatten(0, 1), torch.arange(PIXELS**2)[None])
     error = (drawn.reshape(videos.shape) - videos).square()
-    return surprise.sum().item(), error.sum().item()
+    motion = (videos - videos[:, :1]).square()
+    return surprise.sum().item(), error.sum().item(), motion.sum().item()
 
 
 def _portrait(model: RSSM, twin: RSSM, videos: Tensor) -> Results:
@@ -2481,9 +2493,11 @@ def _ways_on(run: Run, argv: Sequence[str]) -> str:
         # Formats 1 to 4 name no version. They are those of releases 1.0.0 to 1.3.0.
         version = run.record.get("version", f"1.{run.record['format'] - 1}.0")
         go_on = f"use the file that began it, from release {version}."
+    we_are_in_it = _FILE.is_relative_to(run.out.resolve())
+    or_delete = "" if we_are_in_it else ", or delete that folder"
     return (
         f"{run.out} was begun by a different dev_sgd.py, and no other text may train in it.\n"
-        "  To train with this file, give a new --out, or delete that folder.\n"
+        f"  To train with this file, give a new --out{or_delete}.\n"
         f"  To test its networks with this file: {command(_FILE, 'report', '--out', run.out)}\n"
         f"  To finish or repeat that run, {go_on}"
     )
@@ -2565,6 +2579,7 @@ def report(run: Run, device: str, seeds: Sequence[int] = ()) -> None:
     _require(seeds, f"{run.out} has under 3 epochs of seeds {list(reached)}: `train` first")
     epochs = range(min(reached[seed] for seed in seeds) + 1)
     config = replace(run.config, seeds=tuple(seeds))
+    network = run.model(seeds[0], epochs[-1])  # for the figures; in another world, we stop here
     test = _make_test(config.probes, device)
 
     def test_snapshot(model: RSSM, path: Path) -> Results:
@@ -2592,7 +2607,7 @@ def report(run: Run, device: str, seeds: Sequence[int] = ()) -> None:
     with _lock(run.out, patience=30):
         _replace_numbers(run.out / "results.json", _json(results))
         _replace_numbers(run.out / "surprise.csv", _csv(seeds, scores))
-        _write_figures(run, seeds[0], results)
+        _write_figures(run, network, results)
     print("The figures are in", run.out / "figures")
 
 
@@ -2621,13 +2636,13 @@ def _replace_numbers(path: Path, data: bytes) -> None:
 
 
 @_our_style()
-def _write_figures(run: Run, seed: int, results: Results) -> None:
-    """Those of the results, and those that show one seed's network at work."""
+def _write_figures(run: Run, network: RSSM, results: Results) -> None:
+    """Those of the results, and those that show the first seed's network at work."""
     figures = plot(results)
-    last = results["epochs"][-1]
+    seed, last = results["config"]["seeds"][0], results["epochs"][-1]
     stimuli = make_stimuli(1)
     for name in RULES:
-        figures[f"surprise_{name}"] = _surprise_figure(run.model(seed, last), stimuli, name)
+        figures[f"surprise_{name}"] = _surprise_figure(network, stimuli, name)
 
     truth = draw(film(sample_scenes(1, ranges=LOPSIDED)))
     videos = {"what really\nhappens": truth}

@@ -425,6 +425,14 @@ def test_a_faulty_observer_is_told_what_to_return(answer, stimuli):
         d.evaluate(lambda videos: answer, stimuli)
 
 
+def test_an_event_may_be_of_any_length_but_a_misspelt_one_is_named(clips):
+    short = {f"mine_{kind}": clips.frames(range(12)) for kind in d.KINDS}
+    scores = d.evaluate(lambda videos: np.ones((2, 12)), short)
+    assert (scores["mine"]["surprise"] == 12 - d.RELEASE).all()
+    with pytest.raises(KeyError, match="other_expected"):
+        d.evaluate(sees_only_motion, short | {"other_expect": clips})
+
+
 # ==== 5. Model
 
 
@@ -1241,7 +1249,7 @@ def test_the_summary_dates_each_theory_and_ends_with_what_was_found():
         "It held 'middle' in epochs 0-30. "
         "Training worked: the block is drawn, and 1 of 2 networks pass every rule (failed: shape). "
         "On the way, 2 of 2 learned the early rules first (in the other scenes, 0 of 2), "
-        "and 1 of 2 imagined the falls of a baby's stage for 3 epochs."
+        "and 1 of 2 made a baby's mistakes in imagined falls for 3 epochs."
     )
 
     answers[1][-1]["draws_block"] = False
@@ -1674,6 +1682,8 @@ HARMFUL = {
     "gravity": ("GRAVITY = 9.81", "GRAVITY = 5.0"),
     "the physics": ("            body.angle += ", "        body.angle += "),
     "the scenes": ('"lower_height": (0.8, 1.2)', '"lower_height": (1.0, 1.2)'),
+    "the squares alone": ('"square": (0.55, 0.85)', '"square": (0.3, 0.4)'),
+    "blocks in mid-air alone": ('+ scenes["lift"]', '+ 2 * scenes["lift"]'),
     "the picture": ("WALL, FLOOR = 0.9, 0.7", "WALL, FLOOR = 0.9, 0.5"),
     "a layer": ("nn.ReLU()", "nn.Tanh()"),
     "the painting": ("OPACITY = 12, 12, 4", "OPACITY = 12, 6, 4"),
@@ -1712,8 +1722,9 @@ def test_each_of_the_three_ways_on_works_as_it_is_printed(out, refused):
     assert cli(*command, out.with_name("new"), module=student) == 0
 
 
-def test_a_world_that_a_notebook_sets_is_refused_too(out, monkeypatch, refused):
-    monkeypatch.setattr(d, "GRAVITY", 5.0)
+@pytest.mark.parametrize("gravity", [1.6, 10])  # these young networks hardly feel the second
+def test_a_world_that_a_notebook_sets_is_refused_too(gravity, out, monkeypatch, refused):
+    monkeypatch.setattr(d, "GRAVITY", gravity)
     for command in (["report"], FLAGS, ["train", *FLAGS, "--seeds", 1]):
         refused("another world.*restart", *command, "--out", out)
 
@@ -1801,6 +1812,11 @@ def test_a_copy_that_was_edited_is_neither_offered_nor_overwritten(out, refused)
     refused("use the file that began it", *FLAGS, "--out", out, module=student, lines=4)
     assert cli("train", *FLAGS, "--out", out) == 0
     assert (out / "dev_sgd.py").read_text() == "my notes"
+
+
+def test_nobody_is_told_to_delete_the_folder_that_holds_their_edit(out, refused):
+    student = imported(edited(*HARMLESS["a comment"]), out)
+    refused(r"give a new --out\.\n", *FLAGS, "--out", out, module=student, lines=4)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
