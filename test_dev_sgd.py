@@ -156,6 +156,11 @@ def test_every_training_scene_is_its_own_and_any_stretch_of_them_has_the_whole_m
         assert np.mean(part["lift"] == 0) == pytest.approx(0.7, abs=0.08)
 
 
+def test_the_pool_holds_at_least_one_epoch_and_no_more_than_is_ever_shown():
+    for pool, made in ((5, 20), (50, 50), (500, 3 * 20)):
+        assert len(d.training_scenes(d.Config(pool=pool, train_size=20, epochs=3))) == made
+
+
 # ==== 2. Physics
 
 
@@ -257,13 +262,14 @@ def test_a_block_starts_to_tip_like_a_pendulum_about_the_edge():
     assert abs(d.simulate(scenes)[:, 4, 2]) == pytest.approx(expected, rel=0.03)
 
 
-def test_a_sliding_block_slows_by_friction_times_gravity(monkeypatch):
+@pytest.mark.parametrize("shove", [2, -2])
+def test_a_sliding_block_slows_by_friction_times_gravity(shove, monkeypatch):
     solve = d._solve
     steps = itertools.count()
 
     def shoved_at_the_release(body, *rest):
         if next(steps) == d.RELEASE * d.SUBSTEPS:
-            body.velocity += 2
+            body.velocity += shove
         solve(body, *rest)
 
     monkeypatch.setattr(d, "_solve", shoved_at_the_release)
@@ -372,6 +378,15 @@ def test_whatever_the_sizes_the_block_that_is_simulated_is_the_one_that_is_drawn
     assert np.allclose(centres, np.stack([columns - 31.5, 31.5 - rows], axis=1), atol=0.1)
 
 
+def test_a_block_that_sinks_into_its_support_is_drawn_in_front_of_it():
+    clip = d.film(d.sample_scenes(1, ranges=SQUARE | d.ON_TOP)).frames([0])
+    clip.poses[..., 1] -= 12
+    x, y, _ = clip.poses[0, 0].tolist()
+    assert torch.allclose(
+        d.draw(clip)[0, 0, :, round(31.5 - y), round(31.5 + x)], clip.colours[0, 1]
+    )
+
+
 def test_a_video_in_any_other_form_is_refused(model, video):
     others = [video * 255, video - 0.5, video * math.nan, video[0], video.numpy()]
     for use in (model.surprise, model.imagine, lambda other: d.show({"": other})):
@@ -398,10 +413,24 @@ def test_a_probes_videos_differ_only_in_what_the_upper_block_does(name, stimuli)
     assert 20 < changed_pixels.min() < changed_pixels.max() < 600  # two blocks' worth
 
 
-@pytest.mark.parametrize("test, cause", [(d.ON_TOP, "not fall"), (d.FLOATING, "not stay")])
-def test_a_rule_that_makes_no_sense_is_refused(test, cause):
+def test_each_rule_has_scenes_of_its_own_which_a_new_rule_leaves_alone(stimuli):
+    more = d.make_stimuli(8, {"mine": d.RULES["contact"]} | d.RULES)
+    assert all(torch.equal(more[key].poses, clips.poses) for key, clips in stimuli.items())
+    assert not torch.equal(more["mine_expected"].colours, more["contact_expected"].colours)
+
+
+@pytest.mark.parametrize(
+    "test, control, cause", [(d.NEAR_EDGE, d.ON_TOP, "not fall"), (d.FLOATING, {}, "not stay")]
+)
+def test_a_rule_that_makes_no_sense_is_refused(test, control, cause):
     with pytest.raises(d.UserError, match=f"'mine'.*{cause}"):
-        d.make_stimuli(4, {"mine": d.Rule(4, test, control={})})
+        d.make_stimuli(8, {"mine": d.Rule(4, test, control)})
+
+
+def test_one_control_that_tips_among_many_is_refused():
+    nearly_safe = {"supported": (0.47, 0.9)}
+    with pytest.raises(d.UserError, match="not stay"):
+        d.make_stimuli(32, {"mine": d.Rule(4, d.TEETERING, nearly_safe)})
 
 
 def test_an_observer_of_motion_can_fool_the_papers_test_but_not_the_control(stimuli):
@@ -417,6 +446,20 @@ def test_delta_kl_is_violated_minus_expected_from_the_release_on(stimuli):
     for scores in d.evaluate(lambda videos: frame_numbers * next(factors), stimuli).values():
         assert scores["delta_kl"] == sum(range(4, 20)) * (4 - 1)
         assert (scores["accuracy"], scores["control_accuracy"]) == (1, 0)
+
+
+def test_each_probe_is_compared_with_its_own_two_rivals_and_a_tie_counts_half():
+    planted = np.random.default_rng(0).integers(5, size=(20, 3)) ** 2  # probes, and kinds
+    answers = iter(planted.T.flatten())
+
+    def observer(videos):
+        return np.array([[0] * 19 + [next(answers)] for _ in videos])
+
+    (scores,) = d.evaluate(observer, d.make_stimuli(20, {"mine": d.RULES["type"]})).values()
+    assert (scores["surprise"] == planted).all()
+    assert scores["delta_kl"] == sum(v - e for e, v, _ in planted) / 20
+    assert scores["accuracy"] == sum((v > e) + (v == e) / 2 for e, v, _ in planted) / 20
+    assert scores["control_accuracy"] == sum((v > c) + (v == c) / 2 for _, v, c in planted) / 20
 
 
 @pytest.mark.parametrize("answer", [np.zeros(8), np.zeros((8, 19)), np.full((8, 20), np.nan)])
@@ -484,14 +527,27 @@ def test_training_draws_the_code_from_the_posterior(model, video):
     assert scipy.stats.kstest(noise.flatten(), "norm").pvalue > 0.01
 
 
-def test_the_prior_at_a_frame_does_not_depend_on_that_frame(model, video):
+@pytest.mark.parametrize("layer", ["prior", "posterior"])
+def test_the_kl_trains_the_mean_and_the_spread_of_both_guesses(layer, model, video):
+    _, surprise = model.observe(model.encode(video[:, :1]))
+    surprise.sum().backward()
+    assert getattr(model, layer)[-1].bias.grad.all()
+
+
+def test_redrawing_a_frame_trains_the_mean_and_the_spread_of_its_code(model, video):
+    d.elbo(model, video[:, :1], d.Config(free_nats=1000)).sum().backward()  # the KL is flat
+    assert model.posterior[-1].bias.grad.all()
+
+
+@pytest.mark.parametrize("frame", [0, 9])
+def test_the_prior_at_a_frame_does_not_depend_on_that_frame(frame, model, video):
     other = video.clone()
-    other[:, 9] = 0
+    other[:, frame] = 0
     priors = outputs_of(model.prior)
     model.observe(model.encode(video))
     model.observe(model.encode(other))
     same = [torch.equal(a.mean, b.mean) for a, b in zip(priors[:20], priors[20:])]
-    assert same == [True] * 10 + [False] * 10
+    assert same[: frame + 2] == [True] * (frame + 1) + [False]
 
 
 @pytest.mark.parametrize("cut", ["inlet", "memory"])
@@ -524,6 +580,14 @@ def test_imagining_heeds_each_frame_that_is_watched_and_no_later_one(frame, mode
     other[:, frame] = 0
     unheeded = torch.equal(model.imagine(video, 4), model.imagine(other, 4))
     assert unheeded == (frame == 4)
+    assert torch.equal(model.imagine(video), model.imagine(other)) == (frame >= 2)
+
+
+def test_a_prediction_is_a_video_however_bright_or_dark_the_paint(model, video):
+    model.decoder[-1].bias.data.view(d.PATCHES, 15)[:, 12:] = torch.tensor([9.0, -9.0, 0.0])
+    red, green, blue = model.predict(video, [0]).unbind(dim=2)
+    assert (red.max(), green.min()) == (1, 0)
+    assert (blue - 0.9).abs().max() < 0.05  # no paint leaves the wall's gray
 
 
 def test_the_frames_asked_for_are_those_of_the_whole_prediction(model, video):
@@ -556,11 +620,30 @@ def test_a_prediction_goes_on_for_as_many_frames_as_are_asked(model, video, monk
 
 def test_repeated_frames_are_skipped_and_that_changes_no_feature(model, video):
     video = video[:, [0, 0, 0, 5, 6, 6, 5]]  # four runs of equal frames in each of two clips
+    video[0, 1, 2, 63, 63] = 0  # and the blue of one pixel makes two more
     the_long_way = model.encoder(video.flatten(0, 1)).unflatten(0, (2, 7))
     encoded = []
     model.encoder.register_forward_hook(lambda layer, inputs, output: encoded.extend(output))
     assert torch.allclose(model.encode(video), the_long_way, atol=1e-4)
-    assert len(encoded) == 2 * 4
+    assert len(encoded) == 2 * 4 + 2
+
+
+def test_each_frame_that_asks_for_a_gradient_gets_its_own(model, video):
+    model.encode(video.requires_grad_())[..., 0].sum().backward()
+    assert video.grad.flatten(2).any(dim=2).all()
+
+
+def test_the_centred_recipe_shows_the_encoder_the_wall_as_zero():
+    for recipe, wall in (("plain", 0.9), ("centred", 0)):
+        model = d.make_model(d.Config(recipe=recipe), device="cpu")
+        model.encoder = nn.Flatten()
+        seen = model.encode(torch.full((1, 1, 3, 64, 64), 0.9))
+        assert seen.unique().tolist() == pytest.approx([wall])
+
+
+def test_an_mlp_bends_between_its_layers_and_not_after_the_last():
+    kinds = [type(layer) for layer in d._mlp(1, 2, 3, 4)]
+    assert kinds == [nn.Linear, nn.SiLU, nn.Linear, nn.SiLU, nn.Linear]
 
 
 def test_batch_norm_trains_on_every_frame_and_dropout_is_quiet_in_a_test(clips, video):
@@ -618,6 +701,18 @@ def test_one_patch_paints_the_half_of_the_picture_that_its_edge_marks(axis):
     assert green.abs().max() == 0
 
 
+def test_a_patch_is_what_lies_inside_all_four_of_its_edges():
+    patches = torch.zeros(1, d.PATCHES, 15)
+    patches[0, 1:, 2] = 100
+    edges = [[1, 0, -0.5], [-1, 0, 0], [0, 1, 0], [0, -1, -0.75]]  # 0 < x < 0.5, -0.75 < y < 0
+    patches[0, 0, :12] = 100 * torch.tensor(edges).flatten()
+    patches[0, 0, 12] = 1
+    inside = torch.zeros(64, 64)
+    inside[8:32, 32:48] = 1
+    red = d._paint(patches, torch.arange(4096)[None])[0, 0].view(64, 64)
+    assert torch.allclose(red, inside, atol=0.02)
+
+
 # ==== 6. Learning
 
 
@@ -666,6 +761,18 @@ def test_scoring_a_sample_of_pixels_is_unbiased(model, video):
     sampled = np.mean([d.elbo(model, video, TINY).sum() for _ in range(30)])
     every_pixel = d.elbo(model, video, d.Config(pixel_stride=1)).sum()
     assert sampled == pytest.approx(every_pixel.item(), rel=0.01)
+
+
+def test_every_pixel_has_its_turn_to_be_scored(model, video, monkeypatch):
+    scored, decode = [], model.decode
+    monkeypatch.setattr(model, "decode", lambda *both: scored.append(both[1]) or decode(*both))
+    d.elbo(model, video, d.Config(pixel_stride=2))
+    assert scored[0].unique().tolist() == list(range(4096))
+
+
+def test_all_of_the_losss_noise_comes_from_the_generator_that_it_is_given(model, video):
+    first, again = (d.elbo(model, video, TINY, torch.Generator().manual_seed(0)) for _ in range(2))
+    assert torch.equal(first, again)
 
 
 def test_each_epoch_and_seed_has_its_own_noise_and_each_step_its_own_gradient(model):
@@ -729,6 +836,44 @@ def test_any_optimiser_trains_at_the_rate_that_its_user_sets_times_the_ramp(mode
         assert optimizer.param_groups[0]["lr"] == rate
 
 
+@pytest.mark.parametrize("schedule, shares", [("ramp", [0.125, 0.375]), ("none", [1, 1])])
+def test_the_rate_follows_its_schedule_from_step_to_step(schedule, shares, model, clips):
+    optimizer, rates = torch.optim.SGD(model.parameters(), lr=1e-6), []
+    optimizer.register_step_pre_hook(lambda *_: rates.append(optimizer.param_groups[0]["lr"]))
+    config = d.Config(epochs=10, train_size=2, batch_size=1, schedule=schedule)
+    d.train_epoch(model, optimizer, clips, config, 0, 1)
+    assert np.divide(rates, 1e-6) == pytest.approx(shares)
+
+
+@pytest.mark.parametrize(
+    "preset, kind, settings",
+    [
+        ("paper", torch.optim.Adam, {"lr": 1e-3, "betas": (0.9, 0.999)}),
+        ("adam", torch.optim.Adam, {"lr": 2e-3, "betas": (0.9, 0.95)}),
+        ("sgd", torch.optim.SGD, {"lr": 1e-4, "momentum": 0.9}),
+        ("default", d.Muon, {"lr": 4e-3}),
+    ],
+)
+def test_each_preset_has_the_optimiser_that_the_readme_says(preset, kind, settings, model):
+    optimizer = d.make_optimizer(model, d.PRESETS[preset])
+    assert type(optimizer) is kind and settings.items() <= optimizer.defaults.items()
+
+
+def test_a_seed_picks_the_first_weights():
+    first, again, other = (weights(d.make_model(TINY, seed, "cpu")) for seed in (1, 1, 2))
+    assert torch.equal(first, again) and not torch.equal(first, other)
+
+
+def test_a_life_is_its_epochs_in_turn_under_its_own_seed(model, clips):
+    config, twin = replace(ONE_STEP, epochs=3), d.make_model(TINY, device="cpu")
+    life = dict(d.develop(model, d.make_optimizer(model, config), clips, config, seed=5))
+    optimizer = d.make_optimizer(twin, config)
+    with d.cpu_settings(config):
+        assert all(
+            d.train_epoch(twin, optimizer, clips, config, 5, e) == life[e] for e in (1, 2, 3)
+        )
+
+
 def test_a_loop_that_would_train_wrongly_in_silence_is_refused(model, clips):
     optimizer = d.make_optimizer(model, ONE_STEP)
     with pytest.raises(TypeError, match="epoch"):
@@ -769,6 +914,7 @@ def test_a_life_has_its_stills_before_epoch_0_and_only_then_sees_anything_move(m
 
     moves = [bool(batch.poses.diff(dim=1).any()) for batch in shown]
     assert moves == [False, False, True, True, True]
+    assert shown[0].poses[:, 0, 1].min() < clips.poses[:, 0, 1].min() - 2  # some have fallen
 
 
 def test_two_lives_side_by_side_leave_torchs_threads_alone(model, clips):
@@ -856,6 +1002,16 @@ def test_the_residual_networks_have_the_papers_layers():
 
     stages = [(64, 32), (128, 16), (128, 8), (256, 4), (256, 2)]  # channels, and pixels across
     assert shapes == [stage for stage in stages + stages[::-1] for _ in range(2)]
+
+
+def test_a_residual_block_starts_as_the_identity_and_its_decoder_near_the_bare_wall():
+    block, x = d._Residual(4), torch.randn(1, 4, 8, 8)
+    assert torch.equal(block(x), x)
+    nn.init.ones_(block.gate)
+    assert torch.equal(block(x), x + block.layers(x))
+
+    decoder = d.make_model(d.PRESETS["paper"], device="cpu").decoder
+    assert decoder(torch.zeros(1, 220)).mean().item() == pytest.approx(0.9, abs=0.2)
 
 
 @pytest.mark.parametrize("shape", [(20, 50), (50, 20)])
@@ -948,6 +1104,15 @@ def test_one_who_learns_the_rules_in_steps_keeps_its_order_in_any_scenes(stimuli
         assert steepest_first(scenes, surprise) == order
 
 
+def test_a_snapshot_is_tested_in_the_usual_scenes_and_in_half_as_many_others(model, few_questions):
+    tested = d._make_test(4, "cpu")(model)
+    usual = d.RULES["type"]
+    other = usual._replace(test=usual.test | d.OTHER_SCENES["type"])
+    for key, probes, rule in (("usual", 4, usual), ("other", 2, other)):
+        alone = d.evaluate(model.surprise, d.make_stimuli(probes, {"type": rule}))
+        assert np.array_equal(tested[key]["type"]["surprise"], alone["type"]["surprise"])
+
+
 def test_a_rule_with_no_other_scenes_is_tested_once(monkeypatch, few_questions):
     mine = d.Rule(months=3, test=d.HOVERING, control=d.ON_TOP)
     for rules, twice in [(d.RULES, list(d.RULES)), ({}, [])]:
@@ -980,7 +1145,7 @@ def ask_an_oracle(imagine, blur=0):
     answers = iter(imagine(filmed[0]).split(8))
 
     def predictor(held, frames):
-        assert held.shape == (8, d.RELEASE, 3, 64, 64)
+        assert held.shape == (8, d.RELEASE, 3, 64, 64) and frames == [d.RELEASE - 1, d.FRAMES - 1]
         ends = d.draw(next(answers).frames(frames))
         return torch.tensor(scipy.ndimage.gaussian_filter(ends, blur, axes=(3, 4)))
 
@@ -1036,10 +1201,39 @@ def test_what_a_notebook_sets_is_read_when_it_is_used(world, model, video, monke
     assert model.imagine(video).shape[1] == d.FRAMES
 
 
-@pytest.mark.parametrize("way, read_as", [(0.45, "stays"), (0.55, "overlap")])
+@pytest.mark.parametrize("way, read_as", [(-0.6, "stays"), (0.45, "stays"), (0.55, "overlap")])
 def test_long_and_short_falls_count_alike_at_half_of_their_way(way, read_as):
     answer = ask_an_oracle(partial(believer, "overlap", way=way))
     assert list(answer["falls"].values()) == ANSWERS[read_as]
+
+
+def test_falls_are_counted_scene_by_scene():
+    def drops_three_in_eight(scenes):
+        return believer("shape", scenes, way=1.0 * (np.arange(len(scenes)) % 8 < 3))
+
+    answer = ask_an_oracle(drops_three_in_eight)
+    assert answer["fell"]["contact"] == [True] * 3 + [False] * 5
+    assert (answer["falls"]["contact"], answer["theory"]) == (3 / 8, None)
+
+
+def test_a_block_that_vanishes_from_one_problem_alone_spoils_the_theory():
+    def loses_those_that_touch(scenes):
+        imagined = d.film(scenes)
+        imagined.poses[8:16, 4:, 0] = 999  # the second problem's blocks leave the picture
+        return imagined
+
+    answer = ask_an_oracle(loses_those_that_touch)
+    assert (answer["draws_block"], answer["theory"]) == (False, None)
+
+
+def test_neither_a_faint_haze_nor_the_lower_block_is_taken_for_the_upper_one():
+    alike = {"lift": 1.2, "hue_step": 0.15}  # high up, and of nearly the same colour
+    clips = d.film(d.sample_scenes(8, ranges=SQUARE | d.HOVERING | alike))
+    ends = d.draw(clips.frames([0, 0]))
+    ends[:, 1, :, 50:] = ends[:, 1, :, 50:].lerp(clips.colours[:, 1, :, None, None], 0.1)
+    seen = d._read_out(ends, clips)
+    assert not seen.fell.any()
+    assert torch.allclose(seen.row, 31.5 - clips.poses[:, 0, 1], atol=0.3)
 
 
 @pytest.mark.parametrize("share_drawn, seen", [(0.4, 0), (0.6, 1)])
@@ -1132,6 +1326,7 @@ def theorist(*theories):
 def test_an_onset_needs_three_passes_in_a_row():
     assert d._onset(np.array([0.9, 0.9, 0.5, 0.75, 0.8, 0.9, 0.1])) == 3
     assert d._onset(np.array([0.5, 0.5, 0.5, 0.9, 0.9])) is None
+    assert d._onset(np.array([0.5, 0.5, 0.9, 0.9, 0.9])) == 2
 
 
 def test_an_onset_waits_for_both_tests():
@@ -1236,6 +1431,22 @@ def test_the_summarys_tables_tell_what_was_planted():
         ["0 of 5 networks"],
     ]
     assert max(map(len, d.summarise(results).splitlines())) <= 80
+
+
+def test_a_lone_networks_table_has_its_own_error_p_and_verdict():
+    life = pupil([9, 9, 9, 99], sizes=[1] * 4)
+    life[-1]["contact"]["accuracy"], life[-1]["type"]["accuracy"] = 0.75, 0.74
+    results = d.analyse([life], config=TINY)
+    fit = scipy.stats.linregress(range(30), [scores["type"]["delta_kl"] for scores in life[1:]])
+    assert float(row("+/-", results)[0][1]) == pytest.approx(fit.stderr, rel=0.05)
+    assert row("p", results)[0][1] == f"{fit.pvalue:.1g}"
+    assert row("verdict", results) == [["passed", "failed", "passed", "failed"]]
+    assert results["config"]["probes"] == TINY.probes
+
+
+def test_a_fall_that_should_not_happen_is_a_mistake_too():
+    text = d.summarise(d.analyse([pupil([9] * 4)], [theorist("overlap")]))
+    assert "is wrong in these scenes: shape, balanced." in text
 
 
 def test_the_summary_dates_each_theory_and_ends_with_what_was_found():
