@@ -448,8 +448,9 @@ def test_delta_kl_is_violated_minus_expected_from_the_release_on(stimuli):
         assert (scores["accuracy"], scores["control_accuracy"]) == (1, 0)
 
 
-def test_each_probe_is_compared_with_its_own_two_rivals_and_a_tie_counts_half():
-    planted = np.random.default_rng(0).integers(5, size=(20, 3)) ** 2  # probes, and kinds
+@pytest.mark.parametrize("seed", range(3))
+def test_each_probe_is_compared_with_its_own_two_rivals_and_a_tie_counts_half(seed):
+    planted = np.random.default_rng(seed).integers(5, size=(20, 3)) ** 2  # probes, and kinds
     answers = iter(planted.T.flatten())
 
     def observer(videos):
