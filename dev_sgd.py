@@ -817,8 +817,13 @@ def evaluate(observer: Observer, stimuli: dict[str, Clips]) -> Results:
     Any event will do as a rule, if `stimuli` has its three kinds of clip. Returns each rule's
     scores, and behind them its `surprise`, (probes, 3 kinds).
     """
+    names = [key.removesuffix("_expected") for key in stimuli if key.endswith("_expected")]
+    wanted = {f"{name}_{kind}" for name in names for kind in KINDS}
+    odd = wanted.symmetric_difference(stimuli)
+    _require(not odd, f"each rule needs its {KINDS}; these are missing or stray: {sorted(odd)}")
+
     results = {}
-    for name in dict.fromkeys(key.rpartition("_")[0] for key in stimuli):  # each once, in order
+    for name in names:
         totals = [_total_surprise(observer, stimuli[f"{name}_{kind}"]) for kind in KINDS]
         expected, violated, control = totals
 
@@ -1159,14 +1164,16 @@ def develop(
         yield 0, math.nan  # it has seen nothing move, and so has no loss yet
 
     clips = clips.to(_device(model))
+    first = max(start, 1)  # epoch 0 has no training
     began = time.monotonic()
-    for done, epoch in enumerate(range(max(start, 1), config.epochs + 1), 1):
+    for epoch in range(first, config.epochs + 1):
         with cpu_settings(config):  # for speed, and the same digits on any number of cores
             loss = train_epoch(model, optimizer, clips, config, seed, epoch)
 
-        seconds = (time.monotonic() - began) / done * (config.epochs - epoch)
+        seconds_an_epoch = (time.monotonic() - began) / (epoch - first + 1)
+        minutes_left = seconds_an_epoch * (config.epochs - epoch) / 60
         news = f"seed {seed}  epoch {epoch}/{config.epochs}  loss {loss:.0f}"
-        print(f"{news}  {seconds / 60:.1f} min left\n", end="", flush=True)  # in one piece
+        print(f"{news}  {minutes_left:.1f} min left\n", end="", flush=True)  # in one piece
         yield epoch, loss
 
 
@@ -1176,6 +1183,7 @@ def train_epoch(
     """Learn from the clips of one epoch (1, 2, ...), with any optimiser. Returns the mean loss."""
     device = _device(model)
     clips = clips.to(device)
+    _use_card(device)  # only for a machine with several graphics cards (section 8)
     _get_ready(model, optimizer)
     rng = _epoch_rng(seed, epoch, device)
     batches = _deal(len(clips), config, epoch, rng, device)
@@ -1207,10 +1215,6 @@ def _get_ready(model: RSSM, optimizer: Optimizer) -> None:
     for name, weight in model.named_parameters():
         message = f"{name} would never learn: make the optimiser after you edit, or freeze it"
         _require(weight in known or not weight.requires_grad, message)
-
-    # Adam's step touches the "current" card, which is card 0 in each thread until it is set.
-    if _device(model).startswith("cuda"):
-        torch.cuda.set_device(_device(model))
 
 
 def _epoch_rng(seed: int, epoch: int, device: str) -> torch.Generator:
@@ -1324,8 +1328,8 @@ def regress(delta_kl: Sequence[float] | Array) -> Any:
 
 
 # ==== 8. Alternatives and speed ===================================================================
-# You have now read the whole paper. Left over are its large networks, our usual optimiser, and
-# two tricks for speed. The residual networks (A.2) have the widths of Dittadi et al. (2020).
+# You have now read the whole paper. Left over are its large networks, our usual optimiser, and some
+# care for the hardware. The residual networks (A.2) have the widths of Dittadi et al. (2020).
 
 _RESIDUAL_WIDTHS = [64, 128, 128, 256, 256]  # channels at 32, 16, 8, 4 and 2 pixels across
 _RESIDUAL_FEATURES = 512
@@ -1481,13 +1485,20 @@ def cpu_settings(config: Config) -> Iterator[None]:
     "denormal" numbers, which can halve a CPU's speed.
     """
     threads = torch.get_num_threads()
+    was_rounding = torch.tensor(1e-39).item() == 0  # torch has no way to ask, so we try it
     torch.set_num_threads(1 if config.networks == "small" else threads)
     torch.set_flush_denormal(True)
     try:
         yield
     finally:
         torch.set_num_threads(threads)
-        torch.set_flush_denormal(False)
+        torch.set_flush_denormal(was_rounding)
+
+
+def _use_card(device: str) -> None:
+    """Adam's step touches the "current" card, which is card 0 in each thread until it is set."""
+    if device.startswith("cuda"):
+        torch.cuda.set_device(device)
 
 
 # Part II: is it true? #############################################################################

@@ -473,7 +473,7 @@ def test_an_event_may_be_of_any_length_but_a_misspelt_one_is_named(clips):
     short = {f"mine_{kind}": clips.frames(range(12)) for kind in d.KINDS}
     scores = d.evaluate(lambda videos: np.ones((2, 12)), short)
     assert (scores["mine"]["surprise"] == 12 - d.RELEASE).all()
-    with pytest.raises(KeyError, match="other_expected"):
+    with pytest.raises(d.UserError, match="other_expect"):
         d.evaluate(sees_only_motion, short | {"other_expect": clips})
 
 
@@ -799,12 +799,16 @@ def test_an_epochs_loss_is_the_mean_over_its_clips_though_the_last_batch_is_shor
     assert train_epoch(model, config, clips) == (1 + 2 + 3 + 14) / 4
 
 
-def test_the_thread_that_trains_makes_its_own_card_the_current_one(model, monkeypatch):
+def test_the_thread_that_trains_makes_its_own_card_the_current_one(model, clips, monkeypatch):
     current = []
     monkeypatch.setattr(torch.cuda, "set_device", current.append)
-    monkeypatch.setattr(d, "_device", lambda model: "cuda:3")
-    d._get_ready(model, d.make_optimizer(model, TINY))
+    for device in ("cpu", "cuda:3"):
+        d._use_card(device)
     assert current == ["cuda:3"]
+
+    monkeypatch.setattr(d, "_use_card", current.append)
+    train_epoch(model, ONE_STEP, clips)
+    assert current == ["cuda:3", "cpu"]
 
 
 def test_a_huge_gradient_is_cut_down_to_size(model):
@@ -1044,6 +1048,19 @@ def test_muon_follows_nesterovs_momentum_for_hidden_matrices_and_is_adam_for_the
         direction = d._evened_out(matrix.grad + 0.95 * momentum)
         assert torch.allclose(matrix, before - 0.1 * direction, atol=1e-4)
     assert all(torch.allclose(weight, twin, atol=1e-6) for weight, twin in zip(others, twins))
+
+
+def test_leaving_cpu_settings_puts_back_the_rounding_that_was_there_before():
+    def is_rounded_to_zero():
+        return (torch.tensor(1e-30) * 1e-10).item() == 0
+
+    if not torch.set_flush_denormal(False):
+        pytest.skip("this CPU cannot round such numbers")
+    with d.cpu_settings(TINY):
+        with d.cpu_settings(TINY):
+            assert is_rounded_to_zero()
+        assert is_rounded_to_zero()
+    assert not is_rounded_to_zero()
 
 
 # ==== 9. Other scenes
