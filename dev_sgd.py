@@ -49,15 +49,18 @@ import itertools
 import json
 import math
 import os
+import pickle
 import re
 import shlex
+import shutil
 import sqlite3
+import subprocess
 import sys
 import textwrap
 import time
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -78,7 +81,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-__version__ = "4.0.0"
+__version__ = "5.0.0"
 Array = np.ndarray
 Results = dict[str, Any]
 
@@ -153,12 +156,15 @@ class Config:
     hovering: float = 1 / 3  # of the clips that are not stacks, the share that hover
 
     def __post_init__(self) -> None:
+        seeds = tuple(np.ravel(self.seeds).tolist())  # so a range or an array will do
+        object.__setattr__(self, "seeds", seeds)  # the one way to set a field of a frozen class
+
         for name, allowed in _ALLOWED.items():
             for value in np.ravel(getattr(self, name)):  # one value, or each of the seeds
                 is_list = isinstance(allowed, list)
                 valid = value in allowed if is_list else allowed[0] <= value <= allowed[1]
                 _require(valid, f"{_flag(name)} must be within {allowed}, not {value}")
-        _require(0 < len(self.seeds) == len(set(self.seeds)), "--seeds must name each seed once")
+        _require(0 < len(seeds) == len(set(seeds)), "--seeds must name each seed once")
         _require(self.batch_size <= self.train_size, "--batch-size must be at most --train-size")
 
 
@@ -734,10 +740,12 @@ def _for_every_pixel(table: Tensor) -> list[Tensor]:
     return [column[:, :, None, None, None] for column in table.unbind(dim=2)]
 
 
-def _require_video(video: Any) -> None:
+def _require_video(video: Any, name: str = "a video") -> None:
     """A video on another scale would give wrong numbers, and no error."""
-    wanted = f"a video must be a tensor of floats from 0 to 1, (n, T, 3, {PIXELS}, {PIXELS})"
-    _require(torch.is_tensor(video) and video.shape[2:] == (3, PIXELS, PIXELS), wanted)
+    wanted = f"{name} must be a tensor of floats from 0 to 1, (n, T, 3, {PIXELS}, {PIXELS})"
+    _require(torch.is_tensor(video) and video.is_floating_point(), wanted)
+    is_shaped = video.shape[2:] == (3, PIXELS, PIXELS) and video.numel() > 0
+    _require(is_shaped, f"{wanted}, not {tuple(video.shape)}")
     _require(-0.01 < video.min() and video.max() < 1.01, f"{wanted}, and on no other scale")
 
 
@@ -811,11 +819,11 @@ def _falls(clips: Clips) -> Tensor:
     return clips.poses[:, -1, 1] < clips.poses[:, 0, 1] - 2
 
 
-def evaluate(observer: Observer, stimuli: dict[str, Clips]) -> Results:
+def evaluate(observer: Observer, stimuli: Mapping[str, Clips | Tensor]) -> Results:
     """Test any observer: a function from videos to surprise (n, T), as an array or a tensor.
 
-    Any event will do as a rule, if `stimuli` has its three kinds of clip. Returns each rule's
-    scores, and behind them its `surprise`, (probes, 3 kinds).
+    Any event will do as a rule, if `stimuli` has its three kinds, as clips or as videos. Returns
+    each rule's scores, and behind them its `surprise`, (probes, 3 kinds).
     """
     names = [key.removesuffix("_expected") for key in stimuli if key.endswith("_expected")]
     wanted = {f"{name}_{kind}" for name in names for kind in KINDS}
@@ -824,7 +832,14 @@ def evaluate(observer: Observer, stimuli: dict[str, Clips]) -> Results:
 
     results = {}
     for name in names:
-        totals = [_total_surprise(observer, stimuli[f"{name}_{kind}"]) for kind in KINDS]
+        keys = [f"{name}_{kind}" for kind in KINDS]
+        surprises = [_watch(observer, stimuli[key], key) for key in keys]
+        shapes = [surprise.shape for surprise in surprises]
+        message = f"{keys} need one shape (n, T), with T above {RELEASE}, and not {shapes}"
+        _require(len(set(shapes)) == 1 and shapes[0][1] > RELEASE, message)
+
+        # Sum from the release on: the earlier frames hold no physics.
+        totals = [surprise[:, RELEASE:].sum(axis=1) for surprise in surprises]
         expected, violated, control = totals
 
         tie = 0.5  # heaviside(x, tie) is 1 above zero, 0 below, and `tie` at zero
@@ -837,16 +852,21 @@ def evaluate(observer: Observer, stimuli: dict[str, Clips]) -> Results:
     return results
 
 
-def _total_surprise(observer: Observer, clips: Clips) -> Array:
-    """Each clip's surprise, (n,), summed from the release on: earlier frames hold no physics."""
-    totals = []
-    for few in clips.split(16):  # to save memory
-        surprise = np.array(observer(draw(few)).tolist(), dtype=float)
-        n, frames, _ = few.poses.shape
+def _watch(observer: Observer, stimulus: Any, name: str) -> Array:
+    """The observer's surprise at each frame of these clips or videos, (n, T)."""
+    are_clips = hasattr(stimulus, "poses")
+    if not are_clips:
+        _require_video(stimulus, name)
+
+    surprises = []
+    for few in stimulus.split(16):  # to save memory
+        videos = draw(few) if are_clips else few
+        surprise = np.array(observer(videos).tolist(), dtype=float)
+        n, frames = videos.shape[:2]
         is_right = surprise.shape == (n, frames) and np.isfinite(surprise).all()
         _require(is_right, f"an observer must return finite numbers, ({n}, {frames})")
-        totals.append(surprise[:, RELEASE:].sum(axis=1))
-    return np.concatenate(totals)
+        surprises.append(surprise)
+    return np.concatenate(surprises)
 
 
 # ==== 5. Model (the paper's 2.2 and A.2) ==========================================================
@@ -986,7 +1006,7 @@ class RSSM(nn.Module):
 
     def imagine(self, video: Tensor, watched: int = 2) -> Tensor:
         """Predict all of a video from its first frames: two, as in the paper."""
-        return self.predict(video[:, :watched])
+        return self.predict(video[:, :watched], frames=range(video.shape[1]))
 
     def encode(self, video: Tensor) -> Tensor:
         """Video to features, (n, T, D)."""
@@ -1151,16 +1171,22 @@ def elbo(model: RSSM, video: Tensor, config: Config, rng: torch.Generator | None
 
 
 def develop(
-    model: RSSM, optimizer: Optimizer, clips: Clips, config: Config, seed: int = 0, start: int = 0
+    model: RSSM,
+    optimizer: Optimizer,
+    clips: Clips,
+    config: Config,
+    seed: int = 0,
+    start: int = 0,
+    quiet: bool = False,
 ) -> Iterator[tuple[int, float]]:
     """A network's life, for a `for` loop: it pauses with (epoch, loss) at each snapshot, from 0.
 
     The model changes in place, so test or copy it during the pause. A stopped life goes on from the
-    epoch `start`.
+    epoch `start`. It prints its progress, unless it is `quiet`.
     """
     if start == 0:
         if config.stills:
-            _learn_to_see(model, clips, config, seed)
+            _learn_to_see(model, clips, config, seed, quiet)
         yield 0, math.nan  # it has seen nothing move, and so has no loss yet
 
     clips = clips.to(_device(model))
@@ -1173,7 +1199,8 @@ def develop(
         seconds_an_epoch = (time.monotonic() - began) / (epoch - first + 1)
         minutes_left = seconds_an_epoch * (config.epochs - epoch) / 60
         news = f"seed {seed}  epoch {epoch}/{config.epochs}  loss {loss:.0f}"
-        print(f"{news}  {minutes_left:.1f} min left\n", end="", flush=True)  # in one piece
+        if not quiet:
+            print(f"{news}  {minutes_left:.1f} min left\n", end="", flush=True)  # in one piece
         yield epoch, loss
 
 
@@ -1203,9 +1230,14 @@ def train_epoch(
     mean_loss = total.item() / config.train_size
     worst_frame = 3 * PIXELS**2 / (2 * config.pixel_variance)
     worst_frame += config.beta * (config.free_nats + 100)
-    advice = "try a lower --lr and a new --out; for SGD, start from --preset sgd"
-    _require(mean_loss < FRAMES * worst_frame, f"seed {seed} diverged in epoch {epoch}: {advice}")
+    if math.isnan(mean_loss) or mean_loss > clips.poses.shape[1] * worst_frame:
+        advice = "try a lower --lr and a new --out; for SGD, start from --preset sgd"
+        raise _Diverged(f"seed {seed} diverged in epoch {epoch}: {advice}")
     return mean_loss
+
+
+class _Diverged(UserError):
+    """The loss has become huge, or is no longer a number."""
 
 
 def _get_ready(model: RSSM, optimizer: Optimizer) -> None:
@@ -1266,29 +1298,32 @@ def _take_step(optimizer: Optimizer, share: float) -> None:
             group["lr"] = rate
 
 
-def _learn_to_see(model: RSSM, clips: Clips, config: Config, seed: int) -> None:
-    """Train on stills: one random moment of each clip, for all 20 frames.
+def _learn_to_see(model: RSSM, clips: Clips, config: Config, seed: int, quiet: bool) -> None:
+    """Train on stills: one random moment of each clip, for all of its frames.
 
     A newborn network learns to draw the block and to drop it at the same time, so a stage could
     hide in its blur. After stills it sees, expects all to stay, and has only physics to learn.
     """
-    n = len(clips)
-    moments = torch.randint(FRAMES, (n,), generator=torch.Generator().manual_seed(int(seed)))
+    n, frames, _ = clips.poses.shape
+    moments = torch.randint(frames, (n,), generator=torch.Generator().manual_seed(int(seed)))
     poses = clips.poses[torch.arange(n), moments]  # (n, 3)
-    stills = replace(clips, poses=poses[:, None].expand(n, FRAMES, 3))
+    stills = replace(clips, poses=poses[:, None].expand(n, frames, 3))
+
+    if not quiet:
+        print(f"seed {seed} first learns from {config.stills} epochs of stills")
 
     # This is a short life of its own. Seeing is not on trial, so it always takes the quick way.
-    print(f"seed {seed} first learns from {config.stills} epochs of stills")
     epochs = max(config.stills, 3)  # a Config takes no fewer
     lessons = replace(config, epochs=epochs, stills=0, optimizer="muon", schedule="ramp", lr=4e-3)
-    for epoch, _ in develop(model, make_optimizer(model, lessons), stills, lessons, seed):
+    optimizer = make_optimizer(model, lessons)
+    for epoch, _ in develop(model, optimizer, stills, lessons, seed, quiet=quiet):
         if epoch == config.stills:
             break
 
 
 def make_model(config: Config, seed: int = 0, device: str | None = None) -> RSSM:
     """A seed's untrained network, by default on CUDA if there is one."""
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(int(seed))  # the CPU's, from which first weights are drawn
     return RSSM(config).to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
@@ -1675,7 +1710,8 @@ def ask(predictor: Predictor, questions: dict[str, Clips]) -> Results:
     seen = {}
     for name, clips in questions.items():
         held = draw(clips.frames(range(RELEASE)))
-        ends = predictor(held, [RELEASE - 1, FRAMES - 1])  # the last held frame, and the very last
+        _, frames, _ = clips.poses.shape
+        ends = predictor(held, [RELEASE - 1, frames - 1])  # the last held frame, and the very last
         _require_video(ends)
         _require(ends.shape[:2] == (len(clips), 2), "a predictor must return just the frames asked")
         seen[name] = _read_out(ends.detach().to(held.device), clips)
@@ -1850,8 +1886,8 @@ def _column(table: Table, key: str) -> list[list]:
 
 
 def _plain(data: Any) -> Any:
-    """The same data as strict JSON wants it: lists for arrays, and None for NaN."""
-    text = json.dumps(data, default=lambda array: array.tolist())
+    """The same data as strict JSON wants it: lists for arrays, None for NaN, else text."""
+    text = json.dumps(data, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
     return json.loads(text, parse_constant=lambda _: None)
 
 
@@ -1905,7 +1941,8 @@ with its weight over the support (shape).
   slope     how fast that extra surprise grew, in nats (units of information) an
             epoch; only the slopes' order can be compared with the paper's
   +/-       a 95% interval over networks, or a lone network's standard error
-  p         the p-value of the mean curve's slope, as if epochs were independent
+  p         the p-value of the slope: over networks, or over a lone network's
+            epochs, as if those were independent
   accuracy  the share of scenes in which, at the end, a block that wrongly stays
             surprises more than one that falls
   control   the share in which it surprises more than a block that rightly stays
@@ -1926,27 +1963,37 @@ We also let a network imagine which blocks fall, and see which theory fits that.
   stays     nothing falls
   contact, type, overlap
             a baby's stages: that rule and the earlier ones, but no later one
-  shape     all four rules, so that every answer is right
   middle    a shortcut: a block falls if the middle of its area is past the
             edge, so one that hovers above its support is left hanging"""
 
 
-def summarise(results: Results) -> str:
-    """What `analyse` found, for someone who has not read this file."""
-    paragraphs = [_RULES_LEGEND]
+def summarise(results: Results, legends: bool = True) -> str:
+    """What `analyse` found. The `legends` explain it to someone who has not read this file."""
+    networks = _network_names(results)
+    paragraphs = [_RULES_LEGEND] if legends else []
     for key, title in _SCENE_SETS.items():
         if results.get(key):
-            paragraphs += [title, _table(results[key])]
+            paragraphs += [title, _table(results[key], networks)]
 
     if predictions := results.get("predictions"):
-        paragraphs.append(_THEORIES_LEGEND)
-        paragraphs += [_life_story(predictions, i) for i in range(len(predictions["theory"]))]
+        if legends:
+            paragraphs.append(_THEORIES_LEGEND)
+        paragraphs += [_life_story(predictions, i, name) for i, name in enumerate(networks)]
     return "\n\n".join([*paragraphs, _conclusion(results)])
 
 
-def _table(rules: Results) -> str:
+def _network_names(results: Results) -> list[str]:
+    """By their seeds, if the results have one for each."""
+    n = len(_claims(results["rules"])[_PASSED])
+    seeds = results.get("config", {}).get("seeds", [])
+    if len(seeds) == n:
+        return [f"seed {seed}" for seed in seeds]
+    return [f"network {i + 1}" for i in range(n)]
+
+
+def _table(rules: Results, networks: list[str]) -> str:
     """A column for each rule, and under them the counts."""
-    columns = [_findings(name, rule) for name, rule in rules.items()]
+    columns = [_findings(name, rule, networks) for name, rule in rules.items()]
     width = 2 + max(len(cell) for column in columns for cell in column.values())
     lines = []
     for label in columns[0]:
@@ -1956,10 +2003,14 @@ def _table(rules: Results) -> str:
     return "\n".join(lines)
 
 
-def _findings(name: str, rule: Results) -> dict[str, str]:
+def _findings(name: str, rule: Results, networks: list[str]) -> dict[str, str]:
     """One rule's column, by the label of each row. Of several networks, it gives the mean."""
-    is_lone = len(rule["slope"]) == 1
-    error = (rule["stderr"][0] or 0) if is_lone else _margin(rule["slope"])
+    is_lone = len(networks) == 1
+    if is_lone:  # then its epochs are all the evidence that there is
+        error, p = rule["stderr"][0] or 0, regress(rule["delta_kl"][0]).pvalue
+    else:
+        error, p = _margin(rule["slope"]), scipy.stats.ttest_1samp(rule["slope"], 0).pvalue
+
     verdict = "passed" if all(rule["learned"]) else "failed"
     rows = {
         "rule": name,
@@ -1967,19 +2018,19 @@ def _findings(name: str, rule: Results) -> dict[str, str]:
         "the paper's slope": f"{PAPER_SLOPES[name]:.3f}" if name in PAPER_SLOPES else "-",
         "slope": f"{np.mean(rule['slope']):.3g}",
         "+/-": f"{error:.2g}",
-        "p": f"{regress(np.mean(rule['delta_kl'], axis=0)).pvalue:.1g}",
+        "p": f"{p:.1g}",
         "accuracy": f"{np.mean(rule['accuracy'], axis=0)[-1]:.2f}",
         "control": f"{np.mean(rule['control_accuracy'], axis=0)[-1]:.2f}",
         "verdict": verdict if is_lone else f"{_count(rule['learned'])} pass",
     }
-    for i, onset in enumerate(_onsets(rule), 1):
-        rows[f"onset in network {i}"] = f"{onset:g}".replace("inf", "never")
+    for network, onset in zip(networks, _onsets(rule)):
+        rows[f"onset in {network}"] = f"{onset:g}".replace("inf", "never")
     if not is_lone:
         rows["median onset"] = f"{np.median(_onsets(rule)):g}".replace("inf", "never")
     return rows
 
 
-def _life_story(predictions: Results, i: int) -> str:
+def _life_story(predictions: Results, i: int, network: str) -> str:
     """What does the i-th network still get wrong at the end, and when did it hold each theory?"""
     wrong = []
     for name, truth in predictions["truth"].items():
@@ -1993,8 +2044,10 @@ def _life_story(predictions: Results, i: int) -> str:
     for theory, first, last in _spells(predictions["theory"][i]):
         held.setdefault(theory, []).append(f"{first}-{last}" if last > first else f"{first}")
 
-    lines = [f"At the end, network {i + 1} {ending}."]
-    lines += [f"  It held '{theory}' in epochs {', '.join(when)}." for theory, when in held.items()]
+    lines = [f"At the end, {network} {ending}."]
+    for theory, when in held.items():
+        did = "answered rightly, by all four rules," if theory == "shape" else f"held '{theory}'"
+        lines.append(f"  It {did} in epochs {', '.join(when)}.")
     if not held:
         lines.append("  It never held a theory.")
     return "\n".join(textwrap.fill(line, 80, subsequent_indent="    ") for line in lines)
@@ -2028,7 +2081,8 @@ def _conclusion(results: Results) -> str:
         text = f"{training}, and {text}"
 
         staged = _count([_holds_a_stage(life) for life in predictions["theory"]])
-        findings.append(f"{staged} made a baby's mistakes in imagined falls for {STREAK} epochs")
+        lasting = f"for {STREAK} epochs in a row"
+        findings.append(f"{staged} made a baby's mistakes in imagined falls {lasting}")
 
     if findings:
         text += f" On the way, {', and '.join(findings)}."
@@ -2111,7 +2165,7 @@ def _delta_kl_panel(ax: Axes, rules: Results) -> None:
             ax.errorbar(epochs.mean(), points.mean(), _margin(points), fmt="o", color=colour)
 
     ax.set(xlabel="epoch", ylabel="extra surprise if the block stays (delta KL, nats)")
-    ax.set_title("Lines and bins, with 95% intervals (faint: each seed)")
+    ax.set_title("Lines and bins, with 95% intervals over epochs (faint: each seed)")
     ax.legend()
 
 
@@ -2251,7 +2305,7 @@ def _strip(ax: Axes, video: Tensor, label: str) -> None:
 # A run folder makes the experiment safe to stop, and a command leaves nothing elsewhere. Open only
 # those that you trust: before version 2.10, torch could be made to run code from a file.
 #
-#     config.json           the settings; the `format`, the `version`, and our text's `checksum`
+#     config.json           the settings; `format`, `version`, `checksum`, `first_loss`, `constants`
 #     dev_sgd.py            a copy of this file, as it was when it began the run
 #     seed-N/epoch-000.pt   a snapshot: `model`, `reaction`, `train_loss`, `val_loss` and `origin`
 #     seed-N/resume.pt      the optimiser's state, until the seed is finished
@@ -2262,10 +2316,16 @@ def _strip(ax: Axes, video: Tensor, label: str) -> None:
 # This file is here to be edited, and old work must never pass for the result of new code. We do not
 # guess which edits matter. We ask two plain questions:
 #
-#     May this file train here?          Only if its whole text is the one that began the run.
-#     May it test the saved networks?    Yes, if they still react to two videos as they did.
+#     May this file train here?          Only if its whole text is the one that began the run. And
+#                                        since a notebook or another module can change training
+#                                        with no edit here, a newborn network must still have the
+#                                        same loss, and a step the same constants.
+#     May it test the saved networks?    Yes, if they still react to four videos as they did.
+#
+# The first question cannot see what a notebook does to the gradients or steps alone, or to a kind
+# of scene that is not among the ten of `_first_loss`.
 
-FORMAT = 7
+FORMAT = 8
 _OLD_DEFAULTS = {"recipe": "plain", "stills": 0, "hovering": 0}  # before formats 2, 3 and 4
 _LOSSES = ("train_loss", "val_loss")
 _FILE = Path(__file__).resolve()
@@ -2284,11 +2344,12 @@ class Run:
             record = json.loads(path.read_bytes())
             _require("free_nats" in record, "it is another program's")
             _require(record["format"] <= FORMAT, "its format is newer than this dev_sgd.py")
+            self.written = record  # by the file that began the run
             self.record = asdict(Config()) | _OLD_DEFAULTS | record  # a new setting has its default
             self.config = Config(**_with_tuples({k: self.record[k] for k in asdict(Config())}))
         except (ValueError, TypeError, KeyError) as error:
             raise UserError(f"cannot use {path} as a run's settings: {error!r:.150}") from None
-        self.videos = _fixed_videos()
+        self.clips = _fixed_clips()
 
     def model(self, seed: int, epoch: int = -1) -> RSSM:
         """A snapshot as a network on the CPU; by default the last that there is."""
@@ -2300,18 +2361,19 @@ class Run:
         saved = self.load(path)
 
         owner = self.copy if self.has_copy() else "the dev_sgd.py that trained it"
-        advice = f"Open it with {owner}, or use a new --out. "
+        advice = f"Open it with {owner}, or train into a new --out. "
         advice += "A notebook may need a restart, and whatever it had set for that run."
-        model = make_model(self.config, seed, "cpu")
-        try:
-            model.load_state_dict(saved["model"])
-        except RuntimeError:
-            raise UserError(f"the weights in {path} do not fit this network. {advice}") from None
+        with torch.random.fork_rng(devices=[]):  # which then puts the caller's random numbers back
+            model = make_model(self.config, seed, "cpu")
+            try:
+                model.load_state_dict(saved["model"])
+            except RuntimeError:
+                message = f"the weights in {path} do not fit this network. {advice}"
+                raise UserError(message) from None
 
-        # Another kind of CPU moves a reaction by under a millionth, and an edit by far more.
-        if saved.get("reaction"):  # a noisy network has none, and nor has a format before 7
-            is_same = np.allclose(_reaction(model, self.videos), saved["reaction"], rtol=1e-3)
-            _require(is_same, f"{path} is from another world or network than this. {advice}")
+            # Another kind of CPU moves a reaction by under a millionth, and an edit by far more.
+            is_same = _repeats(saved.get("reaction"), lambda: _reaction(model, self.clips), 1e-3)
+        _require(is_same, f"{path} is from another world or network than this. {advice}")
         return model
 
     def began_with(self, source: bytes) -> bool:
@@ -2323,12 +2385,16 @@ class Run:
 
     def require_settings(self, settings: Results) -> None:
         """A run keeps its first settings, except that any seed may join it."""
-        flags = []
+        ours = {}
         for name, value in settings.items():
             if name != "seeds" and _plain(value) != _plain(self.record[name]):
-                flags += [_flag(name), *map(str, np.ravel(self.record[name]))]
-        advice = "add those flags, or use a new --out"
-        _require(not flags, f"{self.out} was made with {' '.join(flags)}: {advice}")
+                ours[name] = self.record[name]
+        advice = "repeat the command with those settings, or with a new --out"
+        _require(not ours, f"{self.out} was made with {_quoted(_flags(ours))}: {advice}")
+
+    def seeds(self) -> tuple[int, ...]:
+        """Those that the run began with, and any that have joined it."""
+        return tuple(sorted({*self.config.seeds, *_numbered(self.out, "seed-")}))
 
     def snapshot(self, seed: int, epoch: int) -> Path:
         return self.out / f"seed-{seed}/epoch-{epoch:03}.pt"
@@ -2338,9 +2404,7 @@ class Run:
         return max(_numbered(self.out / f"seed-{seed}", "epoch-"), default=-1)
 
     def save(self, path: Path, **content: Any) -> None:
-        buffer = io.BytesIO()
-        torch.save(content | {"origin": self._origin(path)}, buffer)
-        _write(path, buffer.getvalue())
+        _write(path, _packed(content | {"origin": self._origin(path)}))
 
     def load(self, path: Path) -> Results:
         advice = "restore it, or move its folder away to train that seed again"
@@ -2359,7 +2423,21 @@ class Run:
 
     def _origin(self, path: Path) -> Results:
         """A file names its seed, settings and code, so that one copied in from elsewhere shows."""
-        return self.record | {"seeds": path.parent.name}
+        origin = self.record | {"seeds": path.parent.name}
+        origin.pop("first_loss", None)  # its last digits differ from one machine to another
+        return origin
+
+
+def _packed(content: Results) -> bytes:
+    """As torch saves it, but only if it can be loaded again."""
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    try:
+        torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        wanted = "only tensors and Python's own types, and not NumPy's, for example"
+        raise UserError(f"a network's and an optimiser's state may hold {wanted}") from None
+    return buffer.getvalue()
 
 
 def _with_tuples(settings: Results) -> Results:
@@ -2367,37 +2445,89 @@ def _with_tuples(settings: Results) -> Results:
     return {name: tuple(x) if isinstance(x, list) else x for name, x in settings.items()}
 
 
+def _flags(settings: Results) -> list[Any]:
+    """The words that give these settings on a command line."""
+    words = []
+    for name, value in settings.items():
+        words += [_flag(name), *np.ravel(value)]
+    return words
+
+
+def _quoted(words: Sequence[Any]) -> str:
+    """The words as one line for this system's shell."""
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return join([str(word) for word in words])
+
+
+def _command(*words: Any) -> str:
+    """A line that runs our own Python. PowerShell would not run its path, if that needs quotes."""
+    is_on_path = Path(shutil.which("python") or "") == Path(sys.executable)
+    return _quoted(["python" if is_on_path else sys.executable, *words])
+
+
 def _crc(source: bytes) -> int:
     """A checksum of a program's text, whichever line endings or byte-order mark an editor chose."""
     return zlib.crc32(decode_source(source).encode())
 
 
-def _fixed_videos() -> Tensor:
-    """An L that tips, and a square that drops on the edge. They use no rule's scenes."""
+@torch.no_grad()
+def _first_loss(config: Config) -> list[float]:
+    """The ELBO of ten training clips, for seed 0's newborn network, with fixed noise."""
+    # Free nats would hide any change to the KL, since a newborn's is under one nat.
+    config = replace(config, pool=10, train_size=10, batch_size=10, free_nats=0)
+    model = make_model(config, 0, "cpu")
+    video = draw(film(training_scenes(config)[:10]))
+    return elbo(model, video, config, torch.Generator().manual_seed(0)).tolist()
+
+
+def _constants() -> Results:
+    """Those that only a step uses, and so leave no mark on a first loss."""
+    return _plain({"MOMENTUM": MOMENTUM, "WARM_UP": WARM_UP, "MAX_GRADIENT": MAX_GRADIENT})
+
+
+def _fixed_clips() -> Clips:
+    """An L that tips and a square that drops on the edge, on each side. No rule has these."""
     tips = sample_scenes(1, 0, {"l_shaped": 1, "supported": 0.3, "facing": 1})
     drops = sample_scenes(1, 1, {"l_shaped": -1, "supported": 0.4, "gap": 0.1, "lift": 0.5})
-    return draw(film(np.concatenate([tips, drops])))
+    scenes = np.concatenate([tips, drops, tips, drops])
+    scenes["side"][2:] *= -1
+    return film(scenes)
 
 
 @torch.no_grad()
-def _reaction(model: RSSM, videos: Tensor) -> tuple[float, ...]:
-    """The total surprise and drawing error, and the motion, which a young network hardly sees."""
+def _reaction(model: RSSM, clips: Clips) -> list[float]:
+    """For each side: surprise, drawing error, and motion, which a young network hardly sees."""
     model.eval()
-    beliefs, surprise = model.observe(model.encode(videos))
-    drawn = model.decode(beliefs.flatten(0, 1), torch.arange(PIXELS**2)[None])
-    error = (drawn.reshape(videos.shape) - videos).square()
-    motion = (videos - videos[:, :1]).square()
-    return surprise.sum().item(), error.sum().item(), motion.sum().item()
+    totals = []
+    for videos in draw(clips).split(2):
+        beliefs, surprise = model.observe(model.encode(videos))
+        drawn = model.decode(beliefs.flatten(0, 1), torch.arange(PIXELS**2)[None])
+        error = (drawn.reshape(videos.shape) - videos).square()
+        motion = (videos - videos[:, :1]).square()
+        totals += [surprise.sum().item(), error.sum().item(), motion.sum().item()]
+    return totals
 
 
-def _portrait(model: RSSM, twin: RSSM, videos: Tensor) -> Results:
-    """The weights and their reaction, both on the CPU, where `twin` is a spare network."""
+def _portrait(model: RSSM, twin: RSSM, takes: Sequence[Clips]) -> Results:
+    """The weights, and their reaction to two takes of the fixed clips, in a spare CPU network."""
     weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     twin.load_state_dict(weights)
 
-    # A network that you have made noisy even in a test has no one reaction, and goes unchecked.
-    reactions = {_reaction(twin, videos) for _ in range(3)}
-    return {"model": weights, "reaction": reactions.pop() if len(reactions) == 1 else None}
+    # If you have put noise in the network or its world, it has no one reaction, and goes unchecked.
+    first, second = (_reaction(twin, clips) for clips in takes)
+    return {"model": weights, "reaction": first if first == second else None}
+
+
+def _repeats(recorded: Any, measure: Callable[[], list[float]], tolerance: float) -> bool:
+    """Does a measurement still give the numbers on record, if there are any?
+
+    Format 7 has only the first few. And there are 20 tries, because noise such as a coin's toss may
+    have come out the same twice, and so have passed for none.
+    """
+    if not recorded:
+        return True
+    tries = (measure()[: len(recorded)] for _ in range(20))
+    return any(np.allclose(numbers, recorded, rtol=tolerance) for numbers in tries)
 
 
 def _numbered(folder: Path, prefix: str) -> list[int]:
@@ -2443,22 +2573,15 @@ def _json(content: Results) -> bytes:
 # Torch computes outside Python's global lock, so both use threads to keep every core busy.
 
 
-def train(out: Path, config: Config, device: str, argv: Sequence[str] = ()) -> None:
+def train(out: Path, config: Config, device: str) -> None:
     """Save a snapshot an epoch, for whichever of the config's seeds are not finished."""
     is_current = _crc(_FILE.read_bytes()) == _crc(_SOURCE)
     _require(is_current, f"{_FILE} was edited after it was imported: restart the notebook")
     if not (out / "config.json").exists():
         _begin(out, config, device)
 
-    # Old and new work must be of one experiment: the same text, the same settings, and the same
-    # world, which a notebook can change without an edit.
     run = Run(out)
-    _require(run.began_with(_SOURCE), _ways_on(run, argv))
-    run.require_settings(asdict(config))
-    for seed in _numbered(out, "seed-"):
-        if run.last_epoch(seed) >= 0:
-            run.model(seed)  # which checks its reaction
-
+    _require_same_experiment(run, config)
     if not run.copy.exists():
         with _lock(out, patience=30):
             _write(run.copy, _SOURCE)
@@ -2492,24 +2615,47 @@ def train(out: Path, config: Config, device: str, argv: Sequence[str] = ()) -> N
                     layer.register_forward_pre_hook(stop)
 
 
-def _ways_on(run: Run, argv: Sequence[str]) -> str:
+def _require_same_experiment(run: Run, config: Config) -> None:
+    """Old and new work must have the same text, the same settings and the same training."""
+    _require(run.began_with(_SOURCE), _ways_on(run))
+    run.require_settings(asdict(config))
+
+    # Another kind of CPU moves a first loss by about one part in ten million.
+    is_same = run.record["constants"] == _constants()
+    is_same = is_same and _repeats(run.record["first_loss"], lambda: _first_loss(config), 1e-5)
+    _require(
+        is_same,
+        f"{run.out} was begun with another world, network, loss or step, though by this very text. "
+        "Give a new --out. Or put back what a notebook or another module had set for that run; "
+        "a notebook may need a restart.",
+    )
+
+    # A noisy loss has no first loss on record, but its networks may still have their reactions.
+    for seed in run.seeds():
+        if run.last_epoch(seed) >= 0:
+            run.model(seed)
+
+
+def _ways_on(run: Run) -> str:
     """What to tell someone whose file is not the one that began the run."""
-
-    def command(*words: Any) -> str:
-        return shlex.join(map(str, [sys.executable, *words]))
-
-    if run.has_copy():
-        go_on = f"run the copy that it keeps: {command(run.copy, *argv)}"
-    else:
+    if not run.has_copy():
         # Formats 1 to 4 name no version. They are those of releases 1.0.0 to 1.3.0.
         version = run.record.get("version", f"1.{run.record['format'] - 1}.0")
         go_on = f"use the file that began it, from release {version}."
+    elif run.record["format"] == 7:  # these copies must be told their folder and their settings
+        not_flags = ("format", "version", "checksum")
+        settings = {k: v for k, v in run.written.items() if k not in not_flags and v is not None}
+        flags = _flags(settings | {"seeds": run.seeds()})
+        go_on = f"run its copy: {_command(run.copy, '--out', run.out, *flags)}"
+    else:
+        go_on = f"run its copy: {_command(run.copy)}"
+
     we_are_in_it = _FILE.is_relative_to(run.out.resolve())
     or_delete = "" if we_are_in_it else ", or delete that folder"
     return (
         f"{run.out} was begun by a different dev_sgd.py, and no other text may train in it.\n"
         f"  To train with this file, give a new --out{or_delete}.\n"
-        f"  To test its networks with this file: {command(_FILE, 'report', '--out', run.out)}\n"
+        f"  To test its networks with this file: {_command(_FILE, 'report', '--out', run.out)}\n"
         f"  To finish or repeat that run, {go_on}"
     )
 
@@ -2517,29 +2663,42 @@ def _ways_on(run: Run, argv: Sequence[str]) -> str:
 def _begin(out: Path, config: Config, device: str) -> None:
     """Tie a new or empty folder to this text and these settings, for good."""
     for path in out.glob("[!.]*"):
-        is_a_run = (out / "config.json").exists()  # another process may have just begun it
-        _require(is_a_run, f"a new run needs an empty folder: move {path}, or use a new --out")
-    _rehearse(config, device)
+        is_begun = (out / "config.json").exists()  # another process may have just done that
+        _require(is_begun, f"a new run needs an empty folder: move {path}, or use a new --out")
 
+    # If you have put noise in the loss, or something that changes as it trains, it goes unchecked.
+    print("rehearsing two training steps and one test, on a spare network", flush=True)
+    before = _first_loss(config)
+    _rehearse(config, device)
+    first_loss = before if _first_loss(config) == before else None
+
+    record = {"format": FORMAT, "version": __version__, "checksum": _crc(_SOURCE)}
+    training = {"first_loss": first_loss, "constants": _constants()}
     with _lock(out, patience=30):
         if not (out / "config.json").exists():
-            record = {"format": FORMAT, "version": __version__, "checksum": _crc(_SOURCE)}
-            _write(out / "config.json", _json(record | asdict(config)))
+            _write(out / "config.json", _json(record | asdict(config) | training))
 
 
 def _rehearse(config: Config, device: str) -> None:
-    """Do everything once, so that a slip in your edit shows before a folder is tied to it."""
-    print("rehearsing one training step and one test, on a spare network", flush=True)
-    short = replace(config, train_size=config.batch_size, stills=min(config.stills, 1), lr=1e-9)
-    clips = film(training_scenes(short)[: short.train_size])
+    """Try everything, so that a slip in your edit shows before a folder is tied to it."""
+    two_steps = 2 * config.batch_size  # a graph that is kept between steps shows in the second
+    short = replace(config, train_size=two_steps, stills=min(config.stills, 1), lr=1e-9)
+    clips = film(training_scenes(short)[:two_steps])
     model = make_model(short, device=device)
+    optimizer = make_optimizer(model, short)
 
     with cpu_settings(short):
-        for epoch, _ in develop(model, make_optimizer(model, short), clips, short):
-            if epoch == 1:
-                break
+        try:
+            for epoch, _ in develop(model, optimizer, clips, short, quiet=True):
+                if epoch == 1:
+                    break
+        except _Diverged:
+            message = "the loss is huge or NaN within two tiny steps: look for a slip in your edit"
+            raise UserError(message) from None
+
         _validate(model, clips.to(device), short)
-        _portrait(model, make_model(short, device="cpu"), _fixed_videos())
+        portrait = _portrait(model, make_model(short, device="cpu"), [_fixed_clips()] * 2)
+        _packed(portrait | {"state": optimizer.state_dict()["state"]})
         _make_test(config.probes, device)(model)
 
 
@@ -2560,9 +2719,10 @@ def _train_seed(run: Run, seed: int, model: RSSM, twin: RSSM, clips: Clips) -> N
         optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
 
         held_out = film(_everyday_scenes(config.val_size, config, _VALIDATION)).to(_device(model))
+        takes = [run.clips, _fixed_clips()]  # filmed apart, so that noise in the physics shows
         for epoch, loss in develop(model, optimizer, clips, config, seed, saved["epoch"] + 1):
-            losses = {"train_loss": loss, "val_loss": _validate(model, held_out, config)}
-            run.save(run.snapshot(seed, epoch), **_portrait(model, twin, run.videos), **losses)
+            losses = {"train_loss": float(loss), "val_loss": _validate(model, held_out, config)}
+            run.save(run.snapshot(seed, epoch), **_portrait(model, twin, takes), **losses)
             run.save(resume, epoch=epoch, state=optimizer.state_dict()["state"])
         resume.unlink()
 
@@ -2614,6 +2774,8 @@ def report(run: Run, device: str, seeds: Sequence[int] = ()) -> None:
     print(f"\n{summarise(results)}\n", flush=True)
     for seed in reached.keys() - seeds:
         print(f"Seed {seed} is left out, because it is not finished.")
+    if not run.began_with(_SOURCE):
+        print("Another dev_sgd.py trained these networks: no later edit to training shows here.")
 
     with _lock(run.out, patience=30):
         _replace_numbers(run.out / "results.json", _json(results))
@@ -2675,24 +2837,18 @@ def _write_figures(run: Run, network: RSSM, results: Results) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
-    argv = sys.argv[1:] if argv is None else argv
     try:
-        _dispatch(argv, **_parse(argv))
+        _dispatch(**_parse(argv))
     except KeyboardInterrupt:
         print("\nStopped. Run the same command to continue.", file=sys.stderr)
         return 130
     except (UserError, OSError) as error:
         print("error:", error, file=sys.stderr)
         return 2
-    except RuntimeError as error:
-        if not re.search("(out of|allocate|not enough) memory", str(error)):  # as torch words it
-            raise
-        print("error: out of memory: try a smaller --batch-size", file=sys.stderr)
-        return 2
     return 0
 
 
-def _parse(argv: Sequence[str]) -> Results:
+def _parse(argv: Sequence[str] | None) -> Results:
     """The arguments that were given, by name."""
     parser = argparse.ArgumentParser(
         usage=argparse.SUPPRESS,  # so that an error takes one line
@@ -2704,7 +2860,7 @@ def _parse(argv: Sequence[str]) -> Results:
     either = parser.add_mutually_exclusive_group().add_argument
     either("--preset", choices=list(PRESETS), help="settings to start from [default]")
     either("--quick", dest="preset", action="store_const", const="quick", help="--preset quick")
-    add("--out", help="the run folder [runs/<preset>]")
+    add("--out", help="the run folder [runs/<preset>; for a run's copy of this file, that run]")
     add("--device", help="cpu, cuda, cuda:1 ... [cuda if there is one]")
 
     # A setting's help is its comment in Config, and its annotation says how to read it.
@@ -2728,16 +2884,21 @@ def _true_or_false(word: str) -> bool:
 
 
 def _dispatch(
-    argv: Sequence[str],
-    command: str,
-    preset: str = "",
-    out: str = "",
-    device: str = "",
-    **settings: Any,
+    command: str, preset: str = "", out: str = "", device: str = "", **settings: Any
 ) -> None:
     _require(command in ("train", "report", "all"), f"{command!r} is not train, report or all")
+    config = PRESETS[preset or "default"]
+
+    # A run's copy of this file starts from that run's settings, and by default works on that run.
+    if _is_a_run(_FILE.parent):
+        home = Run(_FILE.parent)
+        if home.began_with(_SOURCE) and not preset:
+            config = home.config
+        if not out:
+            out, config = str(home.out), replace(config, seeds=home.seeds())
+
     folder = Path(out or f"runs/{preset or 'default'}").expanduser()
-    config = replace(PRESETS[preset or "default"], **settings)
+    config = replace(config, **settings)
 
     # torchrun starts several processes, which share out the seeds and the cards.
     ranks = int(os.environ.get("WORLD_SIZE", 1))
@@ -2757,16 +2918,34 @@ def _dispatch(
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UserError(f"cannot use {device} ({error!r:.150}): try --device cpu") from None
 
-    if command == "report":
-        # It takes its settings from the folder, and those that you name must agree. So must a
+    if command != "report":
+        with _if_out_of_memory(", or give a smaller --batch-size and a new --out"):
+            train(folder, config, device)
+
+    if command != "train":
+        # A report takes its settings from the folder, and those that you name must agree. So must a
         # preset's, unless the preset is there to name the folder.
         run = Run(folder)
         run.require_settings(asdict(config) if preset and out else settings)
-        report(run, device, settings.get("seeds", ()))
-    else:
-        train(folder, config, device, argv)
-    if command == "all":
-        report(Run(folder), device)
+        seeds = settings.get("seeds", ()) if command == "report" else ()
+        with _if_out_of_memory("" if device == "cpu" else ", or add --device cpu"):
+            report(run, device, seeds)
+
+
+def _is_a_run(folder: Path) -> bool:
+    """A config.json alone may be another program's."""
+    has_our_files = (folder / ".lock").exists() or bool(_numbered(folder, "seed-"))
+    return (folder / "config.json").exists() and has_our_files
+
+
+@contextmanager
+def _if_out_of_memory(other_way: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not re.search("(out of|allocate|not enough) memory", str(error)):  # as torch words it
+            raise
+        raise UserError(f"out of memory: free some and repeat the command{other_way}") from None
 
 
 if __name__ == "__main__":
