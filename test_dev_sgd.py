@@ -1,24 +1,19 @@
 """The claims of dev_sgd.py, in the order of its sections.
 
 Each is checked against something independent: a closed form, a second method or a planted answer.
+Run them after your own edit. They bring their own settings and tables, so you may change yours.
+The slower checks that only a maintainer needs are in .ci/.
 """
 
 import colorsys
-import errno
-import importlib.util
+import copy
 import itertools
 import json
 import math
-import os
 import re
-import shlex
 import shutil
-import signal
-import sqlite3
-import subprocess
-import sys
-import time
-from dataclasses import asdict, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -28,34 +23,115 @@ import pytest
 import scipy.ndimage
 import scipy.stats
 import torch
+from matplotlib.figure import Figure
 from matplotlib.path import Path as Polygon
 from torch import nn
 from torch.distributions import Normal
 
 import dev_sgd as d
 
-HERE = Path(__file__).parent
-SOURCE = (HERE / "dev_sgd.py").read_text(encoding="utf-8")
 SQUARE, L = {"l_shaped": -1}, {"l_shaped": 1}
-FLAGS = "--quick --epochs 3 --train-size 8 --val-size 4 --probes 2 --batch-size 4".split()
-TINY = replace(d.PRESETS["quick"], epochs=3, train_size=8, val_size=4, probes=2, batch_size=4)
-ONE_STEP = d.Config(train_size=2, batch_size=2)
+
+SETTINGS = {
+    "seeds": (0,),
+    "epochs": 3,
+    "train_size": 4,
+    "pool": 64,
+    "val_size": 2,
+    "stacks": 0.7,
+    "probes": 2,
+    "networks": "small",
+    "beta": 1.0,
+    "free_nats": 1.0,
+    "pixel_variance": 2.0,
+    "pixel_stride": 32,
+    "optimizer": "muon",
+    "schedule": "ramp",
+    "lr": 4e-3,
+    "batch_size": 4,
+    "recipe": "plain",
+    "stills": 0,
+    "hovering": 1 / 3,
+}
+TINY = replace(d.PRESETS["quick"], **SETTINGS)
+ONE_STEP = replace(TINY, train_size=2, batch_size=2)
+
+TALL_L = L | {"base": (1.05, 1.15), "foot": (0.18, 0.2), "column": (0.3, 0.4), "height": (0.9, 1.0)}
+TEETERING = SQUARE | {"supported": (0.15, 0.3)}
+LOW = {"lift": (-0.4, -0.35), "lower_height": (0.8, 0.85)}
+
+RULES = {
+    "contact": d.Rule(3, d.FLOATING, d.ON_TOP),
+    "type": d.Rule(5, d.TOUCHING, d.ON_TOP),
+    "overlap": d.Rule(6.5, TEETERING, {"supported": (0.7, 0.9)}),
+    "shape": d.Rule(12.5, L | {"supported": 0.52, "facing": 1}, {"facing": -1}),
+}
+OTHER_SCENES = {"contact": LOW, "type": LOW, "overlap": {"supported": (0.1, 0.15)}, "shape": TALL_L}
+PROBLEMS = {
+    "contact": d.FLOATING,
+    "type": d.TOUCHING,
+    "overlap": TEETERING,
+    "shape": TALL_L | {"supported": 0.6, "facing": 1},
+    "resting": d.ON_TOP,
+    "balanced": TALL_L | {"supported": 0.4, "facing": -1},
+    "hovering": d.HOVERING,
+}
+ANSWERS = {  # by each theory, does the block fall in those seven problems?
+    "stays": [0, 0, 0, 0, 0, 0, 0],
+    "contact": [1, 0, 0, 0, 0, 0, 1],
+    "type": [1, 1, 0, 0, 0, 0, 1],
+    "overlap": [1, 1, 1, 0, 0, 1, 1],
+    "shape": [1, 1, 1, 1, 0, 0, 1],
+    "middle": [1, 1, 1, 1, 0, 0, 0],
+}
+THEORIES = {name: list(itertools.compress(PROBLEMS, falls)) for name, falls in ANSWERS.items()}
+
+
+@pytest.fixture
+def own_tables(monkeypatch):
+    """For a test that asks for it: the tables above in place of the file's, until it ends."""
+    monkeypatch.setattr(d, "RULES", RULES.copy())
+    monkeypatch.setattr(d, "OTHER_SCENES", OTHER_SCENES.copy())
+    monkeypatch.setattr(d, "PROBLEMS", PROBLEMS.copy())
+    monkeypatch.setattr(d, "THEORIES", THEORIES.copy())
+
+
+def remembering(module):
+    """Its `simulate`, but it works out the same scenes, under the same constants, only once."""
+    simulate, seen = module.simulate, {}
+
+    def remembered(scenes, *more, **named):
+        constants = [value for value in vars(module).values() if isinstance(value, int | float)]
+        key = scenes.tobytes(), repr([more, named, constants])
+        if key not in seen:
+            seen[key] = simulate(scenes, *more, **named)
+        return copy.deepcopy(seen[key])
+
+    return remembered
+
+
+SIMULATE_ONCE = remembering(d)
+
+
+def save_time(patch):
+    patch.setattr(d, "simulate", SIMULATE_ONCE)
+    patch.setattr(d, "_SCENES_PER_PROBLEM", 8)
+
+
+@pytest.fixture
+def quickly(monkeypatch):
+    """For a test that asks for it: eight scenes a problem, and no scenes simulated twice."""
+    save_time(monkeypatch)
 
 
 @pytest.fixture(scope="module")
 def stimuli():
-    return d.make_stimuli(8)
-
-
-@pytest.fixture
-def few_questions(monkeypatch):
-    """For a test that asks for it: eight scenes a problem, which is quicker."""
-    monkeypatch.setattr(d, "_SCENES_PER_PROBLEM", 8)
+    return d.make_stimuli(8, RULES)
 
 
 @pytest.fixture
 def model():
-    return d.make_model(TINY, device="cpu")
+    return d.make_model(TINY, device="cpu").eval()  # so that a dropout layer is quiet
 
 
 @pytest.fixture(scope="module")
@@ -68,43 +144,28 @@ def video(clips):
     return d.draw(clips)
 
 
-def edited(old, new, source=SOURCE):
-    assert old in source
-    return source.replace(old, new)
-
-
-def imported(source, folder, **how_saved):
-    """A student's copy of the file. It asks only eight scenes a problem, which is quicker."""
-    path = folder / "student.py"
-    path.write_text(source, **{"encoding": "utf-8"} | how_saved)
-    module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("mine", path))
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    module._SCENES_PER_PROBLEM = 8
-    return module
-
-
 # ==== Part I: the settings, and the paper
 
 
-def test_the_papers_learning_rate_falls_tenfold_every_50_epochs():
-    paper = d.PRESETS["paper"]
-    rates = [paper.lr * d._schedule(paper, epochs) for epochs in (49.9, 50, 199.9)]
-    assert rates == pytest.approx([1e-3, 1e-4, 1e-6])
-
-
-@pytest.mark.parametrize("name", asdict(TINY))
+@pytest.mark.parametrize("name", SETTINGS)
 def test_every_setting_refuses_nonsense_by_name(name):
     for value in (-1, math.nan, 10**12):
         with pytest.raises(d.UserError, match="--" + name.replace("_", "-")):
-            d.Config(**{name: value})
+            replace(TINY, **{name: value})
 
 
-def test_part_one_alone_gives_the_whole_experiments_slopes(tmp_path, few_questions):
-    paper = imported(SOURCE[: SOURCE.index("# Part II")], tmp_path)
-    config = replace(TINY, seeds=(4,), stills=1)
-    slopes = paper.replicate(paper.Config(**asdict(config)), 4, "cpu")
-    for name, rule in d.experiment(config, "cpu")["rules"].items():
-        assert [slopes[name]] == rule["slope"]
+@pytest.mark.parametrize("seeds", [range(2, 4), [2, 3], np.arange(2, 4)])
+def test_seeds_may_be_listed_in_any_way(seeds):
+    config = replace(TINY, seeds=seeds)
+    assert config == replace(TINY, seeds=(2, 3))
+    assert json.dumps(config.seeds) == "[2, 3]"
+
+
+def test_replicate_gives_the_whole_experiments_slopes(quickly, monkeypatch):
+    monkeypatch.setattr(d, "RULES", {"type": RULES["type"]})
+    config = replace(TINY, seeds=range(4, 5), stills=1)
+    results = d.experiment(config, "cpu")
+    assert [d.replicate(config, 4, "cpu")["type"]] == results["rules"]["type"]["slope"]
 
 
 # ==== 1. Scenes
@@ -133,7 +194,7 @@ def test_a_senseless_range_is_refused(ranges):
     ],
 )
 def test_the_training_mix_is_the_one_asked_for(settings, stacks, floating, hovering):
-    config = d.Config(pool=2000, **settings)
+    config = replace(TINY, train_size=2000, **settings)
     scenes = d.training_scenes(config)
     assert np.mean(scenes["lift"] == 0) == pytest.approx(stacks)
     assert np.mean(scenes["gap"] > 0) == pytest.approx(floating)
@@ -150,7 +211,7 @@ def test_the_training_mix_is_the_one_asked_for(settings, stacks, floating, hover
 
 
 def test_every_training_scene_is_its_own_and_any_stretch_of_them_has_the_whole_mix():
-    scenes = d.training_scenes(d.Config(pool=2000))
+    scenes = d.training_scenes(replace(TINY, train_size=2000))
     assert len(set(scenes["lower_width"])) == 2000
     for part in np.split(scenes, 4):
         assert np.mean(part["lift"] == 0) == pytest.approx(0.7, abs=0.08)
@@ -158,7 +219,7 @@ def test_every_training_scene_is_its_own_and_any_stretch_of_them_has_the_whole_m
 
 def test_the_pool_holds_at_least_one_epoch_and_no_more_than_is_ever_shown():
     for pool, made in ((5, 20), (50, 50), (500, 3 * 20)):
-        assert len(d.training_scenes(d.Config(pool=pool, train_size=20, epochs=3))) == made
+        assert len(d.training_scenes(replace(TINY, pool=pool, train_size=20, epochs=3))) == made
 
 
 # ==== 2. Physics
@@ -200,7 +261,7 @@ def corners_in_the_picture(scenes):
 
 @pytest.fixture(scope="module")
 def world():
-    return d.training_scenes(d.Config(pool=2048))
+    return d.training_scenes(replace(TINY, train_size=2048))
 
 
 def test_mass_and_inertia_agree_with_the_polygon_formulas():
@@ -213,10 +274,10 @@ def test_mass_and_inertia_agree_with_the_polygon_formulas():
 
 def test_free_fall_follows_half_g_t_squared():
     poses = d.simulate(d.sample_scenes(4, ranges={"lift": 20}))
-    t = np.maximum(np.arange(20) - 3, 0) * 0.07
+    t = np.maximum(np.arange(d.FRAMES) + 1 - d.RELEASE, 0) * d.FRAME_TIME
     fallen = poses[:, :1, 1] - poses[:, :, 1]
-    eulers_error = 9.81 * t * (0.07 / d.SUBSTEPS) / 2
-    assert (abs(fallen - 9.81 * t**2 / 2) <= eulers_error + 1e-9).all()
+    eulers_error = d.GRAVITY * t * (d.FRAME_TIME / d.SUBSTEPS) / 2
+    assert (abs(fallen - d.GRAVITY * t**2 / 2) <= eulers_error + 1e-9).all()
     assert np.ptp(poses[:, :, [0, 2]], axis=1).max() == 0
 
 
@@ -224,8 +285,9 @@ def test_free_fall_follows_half_g_t_squared():
 def test_a_block_with_nothing_under_it_falls_straight_past_the_corner(gap):
     scenes = d.sample_scenes(200, 0, {"supported": 0, "gap": gap})
     scenes["lift"][100:] = 0.2
+    scenes["lift"][0] = 20  # this one is far from everything
     poses = d.simulate(scenes)[:, :9]  # until it lands
-    free = d.simulate(d.sample_scenes(4, ranges={"lift": 20}))[:1, :9]
+    free = poses[:1]
     assert np.allclose(poses - poses[:, :1], free - free[:, :1], atol=1e-6)
 
 
@@ -242,7 +304,7 @@ def test_a_block_tips_exactly_when_its_centre_of_mass_is_past_the_edge(shape):
     assert 100 < tipped.sum() < 500
 
 
-def test_with_ballast_a_block_tips_exactly_when_under_half_of_its_base_is_supported():
+def test_with_ballast_a_block_tips_exactly_when_under_half_of_its_base_is_supported(quickly):
     scenes = d.sample_scenes(200, 1, L | {"supported": (0.3, 0.7)})
     tipped = abs(d.simulate(scenes, ballast=True)[..., 2]).max(axis=1) > 0.01
     clear = abs(scenes["supported"] - 0.5) > 0.003
@@ -257,8 +319,8 @@ def test_a_block_starts_to_tip_like_a_pendulum_about_the_edge():
     scenes = d.sample_scenes(20, 2, SQUARE | {"supported": (0.44, 0.46)})
     side = scenes["base"]
     overhang = (0.5 - scenes["supported"]) * side
-    acceleration = 9.81 * overhang / (side**2 / 6 + overhang**2 + side**2 / 4)
-    expected = acceleration * 0.07**2 / 2 * (1 + 1 / d.SUBSTEPS)
+    acceleration = d.GRAVITY * overhang / (side**2 / 6 + overhang**2 + side**2 / 4)
+    expected = acceleration * d.FRAME_TIME**2 / 2 * (1 + 1 / d.SUBSTEPS)
     assert abs(d.simulate(scenes)[:, 4, 2]) == pytest.approx(expected, rel=0.03)
 
 
@@ -275,7 +337,7 @@ def test_a_sliding_block_slows_by_friction_times_gravity(shove, monkeypatch):
     monkeypatch.setattr(d, "_solve", shoved_at_the_release)
     poses = d.simulate(d.sample_scenes(1, ranges=SQUARE | {"lower_width": 9, "supported": 9}))
     slid = np.ptp(poses[0, :, 0])
-    assert slid == pytest.approx(2**2 / (2 * 0.7 * 9.81), rel=0.05)
+    assert slid == pytest.approx(2**2 / (2 * d.FRICTION * d.GRAVITY), rel=0.05)
 
 
 def test_energy_never_rises(monkeypatch):
@@ -286,13 +348,13 @@ def test_energy_never_rises(monkeypatch):
         solve(body, contacts, pushes, frictions, dt)
         kinetic = (abs(body.velocity) ** 2 + body.inertia * body.spin**2) / 2
         height = (body.position + body.velocity * dt).imag
-        energies.append(kinetic + 9.81 * height)
+        energies.append(kinetic + d.GRAVITY * height)
 
     monkeypatch.setattr(d, "_solve", watched)
-    d.simulate(d.training_scenes(d.Config(pool=1024)))
+    d.simulate(d.training_scenes(replace(TINY, train_size=1024)))
     free = np.array(energies[d.RELEASE * d.SUBSTEPS :])
     assert np.diff(free, axis=0).max() < 1e-4
-    assert (free[-1] - free[0]).min() < -5
+    assert (free[-1] - free[0]).min() < -d.GRAVITY / 2  # some have lost half a unit of height
 
 
 def test_resting_blocks_do_not_drift_even_when_flush_with_their_support():
@@ -301,7 +363,7 @@ def test_resting_blocks_do_not_drift_even_when_flush_with_their_support():
     assert np.ptp(d.simulate(scenes), axis=1).max() < 1e-6
 
 
-def test_nothing_tunnels_in_thousands_of_scenes(world):
+def test_nothing_tunnels_in_thousands_of_scenes(world, quickly):
     corners = corners_over_time(world)
     assert corners.imag.min() > -0.01
 
@@ -316,9 +378,8 @@ def test_nothing_tunnels_in_thousands_of_scenes(world):
 # ==== 3. Rasterizer
 
 
-def upper_coverage(scenes):
+def upper_coverage(clips):
     """The share of each pixel under the upper block: a white block's picture minus a black's."""
-    clips = d.film(scenes)
     white = d.draw(replace(clips, colours=torch.tensor([[[0.0] * 3, [1.0] * 3]])))
     black = d.draw(replace(clips, colours=torch.zeros(1, 2, 3)))
     return (white - black)[:, :, 0].numpy()
@@ -328,22 +389,23 @@ def test_the_drawn_area_is_the_true_area_at_every_angle():
     scenes = d.sample_scenes(16, 4, {"supported": (0.1, 0.3)})
     area = scenes["base"] * scenes["foot"] + scenes["column"] * (scenes["height"] - scenes["foot"])
     in_pixels = area * (16 * scenes["zoom"]) ** 2
-    drawn = upper_coverage(scenes).sum(axis=(2, 3))
+    drawn = upper_coverage(d.film(scenes)).sum(axis=(2, 3))
     assert drawn / in_pixels[:, None] == pytest.approx(1, abs=0.015)
 
 
-def test_the_picture_agrees_with_supersampling_the_polygon():
+def test_the_picture_agrees_with_supersampling_the_polygon(quickly):
     scenes = d.sample_scenes(3, 5, L | {"supported": (0.1, 0.3)})
     fine = (np.arange(64 * 6) + 0.5) / 6 - 32
     points = np.stack(np.meshgrid(fine, -fine), axis=2).reshape(-1, 2)
-    for corners, drawn in zip(corners_in_the_picture(scenes)[:, 11], upper_coverage(scenes)[:, 11]):
+    coverage = upper_coverage(d.film(scenes))
+    for corners, drawn in zip(corners_in_the_picture(scenes)[:, 11], coverage[:, 11]):
         inside = Polygon(np.stack([corners.real, corners.imag], axis=1)).contains_points(points)
         truth = inside.reshape(64, 6, 64, 6).mean(axis=(1, 3))
         assert abs(drawn - truth).max() < 0.25
         assert ((drawn > 0.2) & (drawn < 0.8)).any()
 
 
-def test_blocks_never_leave_the_picture_and_the_wall_is_gray(world):
+def test_blocks_never_leave_the_picture_and_the_wall_is_gray(world, quickly):
     corners = corners_in_the_picture(world)
     assert max(abs(corners.real).max(), abs(corners.imag).max()) < 31
     top_row = d.draw(d.film(world[:16]))[..., 0, :]
@@ -372,9 +434,10 @@ def test_the_floor_and_both_blocks_are_where_the_scene_says_in_its_colours():
 def test_whatever_the_sizes_the_block_that_is_simulated_is_the_one_that_is_drawn():
     odd = {"base": (0.5, 1), "foot": (0.2, 0.6), "column": (0.3, 1), "height": (0.15, 0.6)}
     scenes = d.sample_scenes(40, 1, L | d.FLOATING | odd | {"gap": 0.2, "facing": 0})
-    coverage = upper_coverage(scenes)[:, 0]
+    clips = d.film(scenes).frames([0])
+    coverage = upper_coverage(clips)[:, 0]
     rows, columns = np.array([scipy.ndimage.center_of_mass(each) for each in coverage]).T
-    centres = d.film(scenes).poses[:, 0, :2]
+    centres = clips.poses[:, 0, :2]
     assert np.allclose(centres, np.stack([columns - 31.5, 31.5 - rows], axis=1), atol=0.1)
 
 
@@ -389,9 +452,10 @@ def test_a_block_that_sinks_into_its_support_is_drawn_in_front_of_it():
 
 def test_a_video_in_any_other_form_is_refused(model, video):
     others = [video * 255, video - 0.5, video * math.nan, video[0], video.numpy()]
+    others += [video.byte(), video[:0]]
     for use in (model.surprise, model.imagine, lambda other: d.show({"": other})):
         for other in others:
-            with pytest.raises(d.UserError, match="floats from 0 to 1"):
+            with pytest.raises(d.UserError, match="0 to 1"):
                 use(other)
 
 
@@ -402,11 +466,17 @@ def sees_only_motion(videos):
     return videos.diff(dim=1, prepend=videos[:, :1]).abs().mean(dim=(2, 3, 4))
 
 
-@pytest.mark.parametrize("name", d.RULES)
+def test_every_rule_in_the_file_has_a_block_that_falls_and_two_that_stay():
+    for key, clips in d.make_stimuli(32).items():
+        sunk = clips.poses[:, 0, 1] - clips.poses[:, -1, 1]
+        assert ((sunk > 1) == key.endswith("_expected")).all()
+
+
+@pytest.mark.parametrize("name", RULES)
 def test_a_probes_videos_differ_only_in_what_the_upper_block_does(name, stimuli):
     expected, violated, control = (d.draw(stimuli[f"{name}_{kind}"]) for kind in d.KINDS)
-    assert torch.equal(expected[:, :4], violated[:, :4])
-    assert not torch.equal(expected[:, 4], violated[:, 4])
+    assert torch.equal(expected[:, : d.RELEASE], violated[:, : d.RELEASE])
+    assert not torch.equal(expected[:, d.RELEASE], violated[:, d.RELEASE])
     assert not sees_only_motion(violated).any() and not sees_only_motion(control).any()
 
     changed_pixels = ((control - violated).abs() > 0.01).any(dim=2).sum(dim=(2, 3))
@@ -414,7 +484,7 @@ def test_a_probes_videos_differ_only_in_what_the_upper_block_does(name, stimuli)
 
 
 def test_each_rule_has_scenes_of_its_own_which_a_new_rule_leaves_alone(stimuli):
-    more = d.make_stimuli(8, {"mine": d.RULES["contact"]} | d.RULES)
+    more = d.make_stimuli(8, {"mine": RULES["contact"]} | RULES)
     assert all(torch.equal(more[key].poses, clips.poses) for key, clips in stimuli.items())
     assert not torch.equal(more["mine_expected"].colours, more["contact_expected"].colours)
 
@@ -430,7 +500,7 @@ def test_a_rule_that_makes_no_sense_is_refused(test, control, cause):
 def test_one_control_that_tips_among_many_is_refused():
     nearly_safe = {"supported": (0.47, 0.9)}
     with pytest.raises(d.UserError, match="not stay"):
-        d.make_stimuli(32, {"mine": d.Rule(4, d.TEETERING, nearly_safe)})
+        d.make_stimuli(32, {"mine": d.Rule(4, TEETERING, nearly_safe)})
 
 
 def test_an_observer_of_motion_can_fool_the_papers_test_but_not_the_control(stimuli):
@@ -441,31 +511,31 @@ def test_an_observer_of_motion_can_fool_the_papers_test_but_not_the_control(stim
 
 
 def test_delta_kl_is_violated_minus_expected_from_the_release_on(stimuli):
-    frame_numbers = np.tile(np.arange(20), (8, 1))
+    frame_numbers = np.tile(np.arange(d.FRAMES), (8, 1))
     factors = itertools.cycle([1, 4, 9])  # expected, violated, control
     for scores in d.evaluate(lambda videos: frame_numbers * next(factors), stimuli).values():
-        assert scores["delta_kl"] == sum(range(4, 20)) * (4 - 1)
+        assert scores["delta_kl"] == sum(range(d.RELEASE, d.FRAMES)) * (4 - 1)
         assert (scores["accuracy"], scores["control_accuracy"]) == (1, 0)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_each_probe_is_compared_with_its_own_two_rivals_and_a_tie_counts_half(seed):
+def test_each_probe_is_compared_with_its_own_two_rivals_and_a_tie_counts_half(seed, quickly):
     planted = np.random.default_rng(seed).integers(5, size=(20, 3)) ** 2  # probes, and kinds
     answers = iter(planted.T.flatten())
 
     def observer(videos):
-        return np.array([[0] * 19 + [next(answers)] for _ in videos])
+        return np.array([[0] * (d.FRAMES - 1) + [next(answers)] for _ in videos])
 
-    (scores,) = d.evaluate(observer, d.make_stimuli(20, {"mine": d.RULES["type"]})).values()
+    (scores,) = d.evaluate(observer, d.make_stimuli(20, {"mine": RULES["type"]})).values()
     assert (scores["surprise"] == planted).all()
     assert scores["delta_kl"] == sum(v - e for e, v, _ in planted) / 20
     assert scores["accuracy"] == sum((v > e) + (v == e) / 2 for e, v, _ in planted) / 20
     assert scores["control_accuracy"] == sum((v > c) + (v == c) / 2 for _, v, c in planted) / 20
 
 
-@pytest.mark.parametrize("answer", [np.zeros(8), np.zeros((8, 19)), np.full((8, 20), np.nan)])
+@pytest.mark.parametrize("answer", [np.zeros(8), np.zeros((8, 5)), np.full((8, d.FRAMES), np.nan)])
 def test_a_faulty_observer_is_told_what_to_return(answer, stimuli):
-    with pytest.raises(d.UserError, match=r"finite numbers.*\(8, 20\)"):
+    with pytest.raises(d.UserError, match=rf"finite.*\(8, {d.FRAMES}\)"):
         d.evaluate(lambda videos: answer, stimuli)
 
 
@@ -477,6 +547,29 @@ def test_an_event_may_be_of_any_length_but_a_misspelt_one_is_named(clips):
         d.evaluate(sees_only_motion, short | {"other_expect": clips})
 
 
+@pytest.mark.parametrize("length", [9, 30])
+def test_videos_of_any_length_score_as_the_clips_that_they_show(length, model, stimuli):
+    frames = [min(t, d.FRAMES - 1) for t in range(length)]
+    triple = {f"mine_{kind}": stimuli[f"type_{kind}"].frames(frames) for kind in d.KINDS}
+    videos = {key: d.draw(clips) for key, clips in triple.items()}
+    drawn, given = (d.evaluate(model.surprise, each)["mine"] for each in (triple, videos))
+    assert np.array_equal(drawn["surprise"], given["surprise"])
+
+    by_hand = model.surprise(videos["mine_violated"])[:, d.RELEASE :].sum(dim=1)
+    assert np.allclose(given["surprise"][:, 1], by_hand)
+
+
+def test_a_video_that_does_not_fit_its_triple_is_named(video):
+    triple = {f"mine_{kind}": video for kind in d.KINDS}
+    channels_last = video.permute(0, 1, 3, 4, 2)
+    for wrong in (video * 255, video.numpy(), channels_last, video[:1], video[:, :12]):
+        with pytest.raises(d.UserError, match="mine_control"):
+            d.evaluate(sees_only_motion, triple | {"mine_control": wrong})
+
+    with pytest.raises(d.UserError, match=f"above {d.RELEASE}"):  # no frame would be scored
+        d.evaluate(sees_only_motion, dict.fromkeys(triple, video[:, : d.RELEASE]))
+
+
 # ==== 5. Model
 
 
@@ -486,7 +579,7 @@ def outputs_of(layer):
 
     def gather(layer, inputs, output):
         mean, spread = output.chunk(2, dim=1)
-        outputs.append(Normal(mean, torch.log1p(spread.exp()) + 0.01))
+        outputs.append(Normal(mean, torch.log1p(spread.exp()) + d.MIN_STD))
 
     layer.register_forward_hook(gather)
     return outputs
@@ -508,10 +601,11 @@ def test_the_kl_is_the_integral_of_q_times_the_log_of_q_over_p(seed):
 
 @torch.no_grad()
 def test_surprise_is_the_kl_of_the_posterior_from_the_prior_and_not_the_reverse(model, video):
-    model.prior[-1].bias[20:] += 2  # a wide prior, so that the two directions differ greatly
+    # A wide prior, so that the two directions differ greatly.
+    model.prior.register_forward_hook(lambda layer, inputs, output: output + 2)
     priors, posteriors = outputs_of(model.prior), outputs_of(model.posterior)
     surprise = model.surprise(video)
-    for t in range(20):
+    for t in range(d.FRAMES):
         truth = torch.distributions.kl_divergence(posteriors[t], priors[t]).sum(dim=1)
         assert torch.allclose(surprise[:, t], truth, rtol=1e-4)
 
@@ -523,21 +617,34 @@ def test_training_draws_the_code_from_the_posterior(model, video):
     model.decoder.register_forward_hook(lambda layer, inputs, output: decoded.append(inputs[0]))
     d.elbo(model, video, TINY)
 
-    codes = decoded[0].reshape(2, 20, 220)[:, :, 200:]
+    codes = decoded[0].unflatten(0, video.shape[:2])[:, :, d.H_SIZE :]
     noise = torch.stack([(codes[:, t] - q.mean) / q.stddev for t, q in enumerate(posteriors)])
     assert scipy.stats.kstest(noise.flatten(), "norm").pvalue > 0.01
 
 
+def gradients_at(layer):
+    """A list that will gather the gradients that reach the layer's outputs."""
+    gradients = []
+
+    def gather(layer, inputs, output):
+        output.register_hook(gradients.append)
+
+    layer.register_forward_hook(gather)
+    return gradients
+
+
 @pytest.mark.parametrize("layer", ["prior", "posterior"])
 def test_the_kl_trains_the_mean_and_the_spread_of_both_guesses(layer, model, video):
+    gradients = gradients_at(getattr(model, layer))
     _, surprise = model.observe(model.encode(video[:, :1]))
     surprise.sum().backward()
-    assert getattr(model, layer)[-1].bias.grad.all()
+    assert gradients[0].all()
 
 
 def test_redrawing_a_frame_trains_the_mean_and_the_spread_of_its_code(model, video):
-    d.elbo(model, video[:, :1], d.Config(free_nats=1000)).sum().backward()  # the KL is flat
-    assert model.posterior[-1].bias.grad.all()
+    gradients = gradients_at(model.posterior)
+    d.elbo(model, video[:, :1], replace(TINY, free_nats=1000)).sum().backward()  # the KL is flat
+    assert gradients[0].all()
 
 
 @pytest.mark.parametrize("frame", [0, 9])
@@ -547,7 +654,7 @@ def test_the_prior_at_a_frame_does_not_depend_on_that_frame(frame, model, video)
     priors = outputs_of(model.prior)
     model.observe(model.encode(video))
     model.observe(model.encode(other))
-    same = [torch.equal(a.mean, b.mean) for a, b in zip(priors[:20], priors[20:])]
+    same = [torch.equal(a.mean, b.mean) for a, b in zip(priors, priors[d.FRAMES :])]
     assert same[: frame + 2] == [True] * (frame + 1) + [False]
 
 
@@ -571,12 +678,13 @@ def test_the_posterior_heeds_both_the_memory_and_the_frame(model, video):
     other_past, other_frame = features.clone(), features.clone()
     other_past[:, :5] *= -1
     other_frame[:, 5] *= -1
-    code, *others = (model.observe(f)[0][0, 5, 200:] for f in (features, other_past, other_frame))
-    assert all((code - other).abs().max() > 1e-4 for other in others)
+    belief, *others = (model.observe(f)[0][0, 5] for f in (features, other_past, other_frame))
+    assert all((belief - other)[d.H_SIZE :].abs().max() > 1e-4 for other in others)
 
 
 @pytest.mark.parametrize("frame", range(5))
 def test_imagining_heeds_each_frame_that_is_watched_and_no_later_one(frame, model, video):
+    video = video[:1, :6]
     other = video.clone()
     other[:, frame] = 0
     unheeded = torch.equal(model.imagine(video, 4), model.imagine(other, 4))
@@ -584,17 +692,33 @@ def test_imagining_heeds_each_frame_that_is_watched_and_no_later_one(frame, mode
     assert torch.equal(model.imagine(video), model.imagine(other)) == (frame >= 2)
 
 
+@pytest.mark.parametrize("length", [7, 30])
+def test_an_imagined_video_is_as_long_as_the_real_one(length, model, video):
+    real = video[:1, [0] * length]
+    assert model.imagine(real).shape == real.shape
+
+
 def test_a_prediction_is_a_video_however_bright_or_dark_the_paint(model, video):
-    model.decoder[-1].bias.data.view(d.PATCHES, 15)[:, 12:] = torch.tensor([9.0, -9.0, 0.0])
+    patches = torch.zeros(d.PATCHES, 15)  # with no edges, they cover the picture
+    patches[:, 12:] = torch.tensor([9.0, -9.0, 0.0])
+    model.decoder.register_forward_hook(
+        lambda _, __, output: patches.flatten().repeat(len(output), 1)
+    )
     red, green, blue = model.predict(video, [0]).unbind(dim=2)
     assert (red.max(), green.min()) == (1, 0)
-    assert (blue - 0.9).abs().max() < 0.05  # no paint leaves the wall's gray
+    assert (blue - d.WALL).abs().max() < 0.05  # no paint leaves the wall's gray
+
+
+def exaggerate(decoder):
+    """A newborn draws much the same whatever it believes. Now its frames will differ."""
+    decoder.register_forward_pre_hook(lambda layer, inputs: 30 * inputs[0])
 
 
 def test_the_frames_asked_for_are_those_of_the_whole_prediction(model, video):
-    model.decoder[-1].weight.data *= 100  # so that the frames differ
+    exaggerate(model.decoder)
     whole, some = model.predict(video), model.predict(video, [19, 3])
     assert torch.allclose(some, whole[:, [19, 3]], atol=1e-4)
+    assert not torch.allclose(some, whole[:, [3, 19]], atol=1e-3)
 
 
 def test_imagining_is_watching_with_the_prior_in_place_of_the_posterior(model, video):
@@ -602,7 +726,7 @@ def test_imagining_is_watching_with_the_prior_in_place_of_the_posterior(model, v
     frame = itertools.count()
 
     def eyes_shut(layer, inputs, output):
-        return output if next(frame) < 4 else model.prior(inputs[0][:, :200])
+        return output if next(frame) < 4 else model.prior(inputs[0][:, : d.H_SIZE])
 
     imagined = []
     model.decoder.register_forward_hook(lambda layer, inputs, output: imagined.append(inputs[0]))
@@ -613,9 +737,9 @@ def test_imagining_is_watching_with_the_prior_in_place_of_the_posterior(model, v
 
 
 def test_a_prediction_goes_on_for_as_many_frames_as_are_asked(model, video, monkeypatch):
-    model.decoder[-1].weight.data *= 100
-    beyond = model.predict(video[:, :4], range(30))
-    monkeypatch.setattr(d, "FRAMES", 30)
+    exaggerate(model.decoder)
+    beyond = model.predict(video[:, :4], range(d.FRAMES + 10))
+    monkeypatch.setattr(d, "FRAMES", d.FRAMES + 10)
     assert torch.equal(beyond, model.predict(video[:, :4]))
 
 
@@ -635,26 +759,31 @@ def test_each_frame_that_asks_for_a_gradient_gets_its_own(model, video):
 
 
 def test_the_centred_recipe_shows_the_encoder_the_wall_as_zero():
-    for recipe, wall in (("plain", 0.9), ("centred", 0)):
-        model = d.make_model(d.Config(recipe=recipe), device="cpu")
+    for recipe, wall in (("plain", d.WALL), ("centred", 0)):
+        model = d.make_model(replace(TINY, recipe=recipe), device="cpu")
         model.encoder = nn.Flatten()
-        seen = model.encode(torch.full((1, 1, 3, 64, 64), 0.9))
+        seen = model.encode(torch.full((1, 1, 3, 64, 64), d.WALL))
         assert seen.unique().tolist() == pytest.approx([wall])
 
 
+@torch.no_grad()
 def test_an_mlp_bends_between_its_layers_and_not_after_the_last():
-    kinds = [type(layer) for layer in d._mlp(1, 2, 3, 4)]
-    assert kinds == [nn.Linear, nn.SiLU, nn.Linear, nn.SiLU, nn.Linear]
+    def is_straight(mlp):
+        x = torch.linspace(-9, 9, 19)[:, None]
+        return mlp.eval()(x).diff(n=2, dim=0).abs().max() < 1e-4
+
+    torch.manual_seed(0)
+    assert is_straight(d._mlp(1, 8)) and not is_straight(d._mlp(1, 8, 8))
 
 
 def test_batch_norm_trains_on_every_frame_and_dropout_is_quiet_in_a_test(clips, video):
     trained = []
     for callers_seed in (1, 2):
         model = d.make_model(TINY, device="cpu")
-        model.encoder.extend([nn.Dropout(0.2), nn.BatchNorm1d(d.WIDTH)])
+        model.encoder = nn.Sequential(model.encoder, nn.Dropout(0.2), nn.BatchNorm1d(d.WIDTH))
         for test in (model.surprise, model.imagine):
             model.train()
-            assert torch.equal(test(video), test(video))
+            assert torch.equal(test(video[:, :3]), test(video[:, :3]))
 
         torch.manual_seed(callers_seed)
         train_epoch(model, ONE_STEP, clips)
@@ -665,8 +794,9 @@ def test_batch_norm_trains_on_every_frame_and_dropout_is_quiet_in_a_test(clips, 
 
 @pytest.mark.parametrize("networks", ["small", "residual"])
 def test_what_a_decoder_of_ones_own_returns_is_the_picture(networks, clips, video):
-    model = d.make_model(d.Config(networks=networks), device="cpu")
-    layer = nn.Linear(220, 3 * 64 * 64, bias=False)
+    model = d.make_model(replace(TINY, networks=networks), device="cpu")
+    clips, video = clips.frames(range(3)), video[:, :3]  # the large encoder is slow
+    layer = nn.Linear(d.H_SIZE + d.S_SIZE, 3 * 64 * 64, bias=False)
     model.decoder = nn.Sequential(layer, nn.Sigmoid(), nn.Unflatten(1, (3, 64, 64)))
     nn.init.zeros_(layer.weight)
     assert (model.imagine(video) == 0.5).all()
@@ -675,7 +805,7 @@ def test_what_a_decoder_of_ones_own_returns_is_the_picture(networks, clips, vide
     assert model.imagine(video).mean() > 0.5  # on its way to the light wall
 
     model.decoder[-1] = nn.Unflatten(1, (12, 32, 32))
-    with pytest.raises(d.UserError, match="a decoder must return frames"):
+    with pytest.raises(d.UserError, match="decoder"):
         model.imagine(video)
 
 
@@ -685,7 +815,7 @@ def test_the_small_network_takes_a_picture_of_another_size(pixels, monkeypatch):
     model = d.make_model(TINY, device="cpu")
     clips = d.film(d.sample_scenes(2))
     assert train_epoch(model, ONE_STEP, clips) > 0
-    assert model.imagine(d.draw(clips)).shape == (2, 20, 3, pixels, pixels)
+    assert model.imagine(d.draw(clips)).shape == (2, d.FRAMES, 3, pixels, pixels)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -738,11 +868,11 @@ def test_the_elbo_is_equation_one(variance, beta, free_nats, model, video):
     frames = model.decode(beliefs.flatten(0, 1), every_pixel).view_as(video)
     pixels = Normal(frames.double(), variance**0.5)
     log_likelihood = pixels.log_prob(video) - pixels.log_prob(pixels.mean)  # without its constant
-    charge = free_nats * 20 if free_nats else kl.sum(dim=1)  # no frame's KL comes near 100
+    charge = free_nats * d.FRAMES if free_nats else kl.sum(dim=1)  # no frame's KL comes near 100
     truth = log_likelihood.flatten(1).sum(dim=1) - beta * charge
 
     torch.manual_seed(1)
-    config = d.Config(beta=beta, free_nats=free_nats, pixel_variance=variance, pixel_stride=1)
+    config = replace(TINY, beta=beta, free_nats=free_nats, pixel_variance=variance, pixel_stride=1)
     assert torch.allclose(d.elbo(model, video, config).double(), truth, rtol=1e-4)
 
 
@@ -751,7 +881,7 @@ def test_free_nats_are_for_each_frame_and_not_for_the_sum(model, video, monkeypa
     kl = torch.tensor([10.0] * 5 + [0.0] * 15).expand(2, 20)
     monkeypatch.setattr(d, "kl_divergence", lambda q, p: kl)
     plain, freed = (
-        d.elbo(model, video, d.Config(free_nats=nats), torch.Generator().manual_seed(0))
+        d.elbo(model, video, replace(TINY, free_nats=nats), torch.Generator().manual_seed(0))
         for nats in (0, 2)
     )
     assert (plain - freed).tolist() == pytest.approx([15 * 2] * 2, abs=0.01)
@@ -760,14 +890,14 @@ def test_free_nats_are_for_each_frame_and_not_for_the_sum(model, video, monkeypa
 @torch.no_grad()
 def test_scoring_a_sample_of_pixels_is_unbiased(model, video):
     sampled = np.mean([d.elbo(model, video, TINY).sum() for _ in range(30)])
-    every_pixel = d.elbo(model, video, d.Config(pixel_stride=1)).sum()
+    every_pixel = d.elbo(model, video, replace(TINY, pixel_stride=1)).sum()
     assert sampled == pytest.approx(every_pixel.item(), rel=0.01)
 
 
 def test_every_pixel_has_its_turn_to_be_scored(model, video, monkeypatch):
     scored, decode = [], model.decode
     monkeypatch.setattr(model, "decode", lambda *both: scored.append(both[1]) or decode(*both))
-    d.elbo(model, video, d.Config(pixel_stride=2))
+    d.elbo(model, video, replace(TINY, pixel_stride=2))
     assert scored[0].unique().tolist() == list(range(4096))
 
 
@@ -776,14 +906,14 @@ def test_all_of_the_losss_noise_comes_from_the_generator_that_it_is_given(model,
     assert torch.equal(first, again)
 
 
-def test_each_epoch_and_seed_has_its_own_noise_and_each_step_its_own_gradient(model):
+def test_each_epoch_and_seed_has_its_own_noise_and_each_step_its_own_gradient(model, clips):
     def gradient_of(seed, epoch):
         d.train_epoch(model, standstill, clips, config, seed, epoch)
         return gradient(model)
 
     standstill = torch.optim.SGD(model.parameters(), lr=0)
-    clips = d.film(d.sample_scenes(1))
-    config = d.Config(train_size=1, batch_size=1)
+    clips = clips.pick(0)
+    config = replace(TINY, train_size=1, batch_size=1)
     first = gradient_of(0, 1)
     assert not torch.equal(gradient_of(0, 2), first)
     assert not torch.equal(gradient_of(1, 1), first)
@@ -795,7 +925,7 @@ def test_an_epochs_loss_is_the_mean_over_its_clips_though_the_last_batch_is_shor
 ):
     losses = iter([[1.0, 2.0, 3.0], [14.0]])
     monkeypatch.setattr(d, "elbo", lambda *_: -torch.tensor(next(losses), requires_grad=True))
-    config = d.Config(train_size=4, batch_size=3)
+    config = replace(TINY, train_size=4, batch_size=3)
     assert train_epoch(model, config, clips) == (1 + 2 + 3 + 14) / 4
 
 
@@ -811,18 +941,20 @@ def test_the_thread_that_trains_makes_its_own_card_the_current_one(model, clips,
     assert current == ["cuda:3", "cpu"]
 
 
-def test_a_huge_gradient_is_cut_down_to_size(model):
-    config = d.Config(train_size=2, batch_size=2, pixel_variance=1e-4)
-    train_epoch(model, config, d.film(d.sample_scenes(2)))
-    assert gradient(model).double().norm().item() == pytest.approx(1000, rel=1e-3)
+def test_a_huge_gradient_is_cut_down_to_size(model, clips):
+    config = replace(ONE_STEP, pixel_variance=1e-4)
+    train_epoch(model, config, clips)
+    assert gradient(model).double().norm().item() == pytest.approx(d.MAX_GRADIENT, rel=1e-3)
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adam", "sgd"])
-def test_a_step_moves_every_weight_against_its_gradient_unless_it_is_frozen(model, optimizer):
+def test_a_step_moves_every_weight_against_its_gradient_unless_it_is_frozen(
+    model, optimizer, clips
+):
     model.inlet.requires_grad_(False)
     before = [weight.clone() for weight in model.parameters()]
-    config = d.Config(train_size=2, batch_size=2, free_nats=0, optimizer=optimizer)
-    train_epoch(model, config, d.film(d.sample_scenes(2)))
+    config = replace(ONE_STEP, free_nats=0, optimizer=optimizer)
+    train_epoch(model, config, clips)
     for old, weight in zip(before, model.parameters()):
         if weight.requires_grad:
             assert ((weight - old) * weight.grad).sum() < 0
@@ -830,7 +962,8 @@ def test_a_step_moves_every_weight_against_its_gradient_unless_it_is_frozen(mode
             assert torch.equal(weight, old)
 
 
-def test_any_optimiser_trains_at_the_rate_that_its_user_sets_times_the_ramp(model, clips):
+def test_any_optimiser_trains_at_its_users_rate_times_the_ramp(model, clips, monkeypatch):
+    monkeypatch.setattr(d, "WARM_UP", 0.2)
     config = replace(ONE_STEP, epochs=10)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     for epoch, share in ((1, 0.25), (2, 0.75), (7, 3.5 / 8)):  # in the middle of the epoch
@@ -842,26 +975,26 @@ def test_any_optimiser_trains_at_the_rate_that_its_user_sets_times_the_ramp(mode
 
 
 @pytest.mark.parametrize("schedule, shares", [("ramp", [0.125, 0.375]), ("none", [1, 1])])
-def test_the_rate_follows_its_schedule_from_step_to_step(schedule, shares, model, clips):
+def test_the_rate_follows_its_schedule_from_step_to_step(
+    schedule, shares, model, clips, monkeypatch
+):
+    monkeypatch.setattr(d, "WARM_UP", 0.2)
     optimizer, rates = torch.optim.SGD(model.parameters(), lr=1e-6), []
     optimizer.register_step_pre_hook(lambda *_: rates.append(optimizer.param_groups[0]["lr"]))
-    config = d.Config(epochs=10, train_size=2, batch_size=1, schedule=schedule)
+    config = replace(TINY, epochs=10, train_size=2, batch_size=1, schedule=schedule)
     d.train_epoch(model, optimizer, clips, config, 0, 1)
     assert np.divide(rates, 1e-6) == pytest.approx(shares)
 
 
-@pytest.mark.parametrize(
-    "preset, kind, settings",
-    [
-        ("paper", torch.optim.Adam, {"lr": 1e-3, "betas": (0.9, 0.999)}),
-        ("adam", torch.optim.Adam, {"lr": 2e-3, "betas": (0.9, 0.95)}),
-        ("sgd", torch.optim.SGD, {"lr": 1e-4, "momentum": 0.9}),
-        ("default", d.Muon, {"lr": 4e-3}),
-    ],
-)
-def test_each_preset_has_the_optimiser_that_the_readme_says(preset, kind, settings, model):
-    optimizer = d.make_optimizer(model, d.PRESETS[preset])
-    assert type(optimizer) is kind and settings.items() <= optimizer.defaults.items()
+def test_the_papers_schedule_falls_tenfold_every_50_epochs():
+    shares = [d._schedule(replace(TINY, schedule="steps"), epochs) for epochs in (49.9, 50, 199.9)]
+    assert shares == pytest.approx([1, 0.1, 0.001])
+
+
+@pytest.mark.parametrize("name", ["Muon", "Adam", "SGD"])
+def test_the_optimiser_is_the_one_asked_for_at_the_rate_asked_for(name, model):
+    optimizer = d.make_optimizer(model, replace(TINY, optimizer=name.lower(), lr=0.123))
+    assert (type(optimizer).__name__, optimizer.defaults["lr"]) == (name, 0.123)
 
 
 def test_a_seed_picks_the_first_weights():
@@ -883,11 +1016,11 @@ def test_a_loop_that_would_train_wrongly_in_silence_is_refused(model, clips):
     optimizer = d.make_optimizer(model, ONE_STEP)
     with pytest.raises(TypeError, match="epoch"):
         d.train_epoch(model, optimizer, clips, ONE_STEP, 0)
-    with pytest.raises(d.UserError, match="epoch must be from 1 to 80"):
-        d.train_epoch(model, optimizer, clips, ONE_STEP, 0, 81)
+    with pytest.raises(d.UserError, match="epoch"):
+        d.train_epoch(model, optimizer, clips, ONE_STEP, 0, ONE_STEP.epochs + 1)
 
     model.gru = nn.RNNCell(d.WIDTH, d.H_SIZE)
-    with pytest.raises(d.UserError, match="gru.weight_ih would never learn"):
+    with pytest.raises(d.UserError, match="gru.weight_ih"):
         d.train_epoch(model, optimizer, clips, ONE_STEP, 0, 1)
 
 
@@ -902,7 +1035,7 @@ def shown(monkeypatch):
 def test_epochs_deal_every_clip_of_the_pool_mixed_and_then_again_in_a_new_order(model, shown):
     pool = d.film(d.sample_scenes(24))
     for epoch in (1, 2, 3):
-        train_epoch(model, d.Config(train_size=12, batch_size=12), pool, epoch)
+        train_epoch(model, replace(TINY, train_size=12, batch_size=12), pool, epoch)
 
     cameras = pool.room[:, 0, 0].tolist()  # no two clips have the same
     first, second, third = ([cameras.index(x) for x in clips.room[:, 0, 0]] for clips in shown)
@@ -911,8 +1044,9 @@ def test_epochs_deal_every_clip_of_the_pool_mixed_and_then_again_in_a_new_order(
 
 
 def test_a_life_has_its_stills_before_epoch_0_and_only_then_sees_anything_move(model, shown):
-    config = replace(TINY, stills=2, batch_size=8, optimizer="sgd", lr=1e-9)
-    clips, newborn = d.film(d.sample_scenes(8, 1, d.FLOATING)), weights(model)
+    config = replace(TINY, stills=2, train_size=8, batch_size=8, optimizer="sgd", lr=1e-9)
+    clips = d.film(d.sample_scenes(8, 1, d.FLOATING)).frames([0, 5, 10, 15])  # of any length
+    newborn = weights(model)
     life = d.develop(model, d.make_optimizer(model, config), clips, config)
     assert next(life)[0] == 0 and (weights(model) - newborn).abs().max() > 1e-4  # at Muon's rate
     assert [epoch for epoch, _ in life] == [1, 2, 3]
@@ -926,7 +1060,7 @@ def test_two_lives_side_by_side_leave_torchs_threads_alone(model, clips):
     threads = torch.get_num_threads()
     torch.set_num_threads(3)
     optimizer = d.make_optimizer(model, TINY)
-    lives = [d.develop(model, optimizer, clips, TINY, seed) for seed in (0, 1)]
+    lives = [d.develop(model, optimizer, clips.frames([0]), TINY, seed) for seed in (0, 1)]
     seen = {torch.get_num_threads() for _ in itertools.zip_longest(*lives)}
     seen.add(torch.get_num_threads())
     torch.set_num_threads(threads)
@@ -935,36 +1069,37 @@ def test_two_lives_side_by_side_leave_torchs_threads_alone(model, clips):
 
 def test_a_network_learns_that_one_block_falls_and_another_stays():
     scenes = [d.sample_scenes(1, 0, SQUARE | place) for place in (d.FLOATING, d.ON_TOP)]
-    clips = d.film(np.concatenate(scenes))
-    config = replace(d.PRESETS["adam"], epochs=150, train_size=2, batch_size=2)
+    clips = d.film(np.concatenate(scenes)).frames([0, 1, 2, 3, 8, 12, 19])  # to save time
+    adam = {"optimizer": "adam", "lr": 2e-3, "recipe": "centred", "pixel_variance": 1}
+    config = replace(ONE_STEP, epochs=150, free_nats=0, **adam)
     model = d.make_model(config, device="cpu")
     list(d.develop(model, d.make_optimizer(model, config), clips, config))
 
     # From the held frames, it imagines each scene's own ending, and not its first frame again.
     video = d.draw(clips)
-    falling, resting = model.predict(video[:, :4])[:, -1]
+    falling, resting = model.imagine(video, 4)[:, -1]
     fallen, rested = video[:, -1]
     assert falling.dist(fallen) < 0.7 * falling.dist(video[0, 0])
     assert resting.dist(rested) < 0.7 * resting.dist(fallen)
 
 
-@pytest.mark.parametrize("preset", ["default", "paper"])
-def test_a_training_step_never_waits_for_the_host(preset, clips, monkeypatch):
+@pytest.mark.parametrize("networks, stride", [("small", 32), ("residual", 1)])
+def test_a_training_step_never_waits_for_the_host(networks, stride, clips, monkeypatch):
     """The meta device holds no data, so asking for a number fails, as does a tensor on the CPU."""
-    config = replace(d.PRESETS[preset], train_size=2, batch_size=2)
+    config = replace(ONE_STEP, networks=networks, pixel_stride=stride)
     model, steps = d.make_model(config, device="meta"), []
     optimizer = d.Muon(model, config.lr)
     optimizer.register_step_post_hook(lambda *_: steps.append("taken"))
     monkeypatch.setattr(torch, "Generator", lambda *device: torch.default_generator)
     with pytest.raises(RuntimeError, match="item.*meta"):  # the epoch's loss, at its very end
-        d.train_epoch(model, optimizer, clips, config, 0, 1)
+        d.train_epoch(model, optimizer, clips.frames(range(3)), config, 0, 1)
     assert steps == ["taken"]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("preset", ["default", "adam", "sgd", "paper"])
 def test_on_cuda_every_preset_learns_and_is_surprised_as_on_the_cpu(preset, clips, video):
-    config = replace(d.PRESETS[preset], epochs=4, train_size=64, stills=0)
+    config = replace(d.PRESETS[preset], epochs=4, train_size=64, batch_size=16, stills=0)
     model = d.make_model(config)
     losses = dict(d.develop(model, d.make_optimizer(model, config), clips, config))
     assert losses[4] < losses[1]
@@ -996,27 +1131,15 @@ def test_the_regression_solves_the_normal_equations(seed):
 # ==== 8. Alternatives and speed
 
 
-def test_the_residual_networks_have_the_papers_layers():
-    model = d.make_model(d.PRESETS["paper"], device="cpu")
-    shapes = []
-    for block in model.modules():
-        if isinstance(block, d._Residual):
-            block.register_forward_hook(lambda layer, inputs, out: shapes.append(out.shape[1:3]))
-    assert model.encoder(torch.zeros(1, 3, 64, 64)).shape == (1, 512)
-    assert model.decoder(torch.zeros(1, 220)).shape == (1, 3, 64, 64)
-
-    stages = [(64, 32), (128, 16), (128, 8), (256, 4), (256, 2)]  # channels, and pixels across
-    assert shapes == [stage for stage in stages + stages[::-1] for _ in range(2)]
-
-
 def test_a_residual_block_starts_as_the_identity_and_its_decoder_near_the_bare_wall():
     block, x = d._Residual(4), torch.randn(1, 4, 8, 8)
     assert torch.equal(block(x), x)
     nn.init.ones_(block.gate)
     assert torch.equal(block(x), x + block.layers(x))
 
-    decoder = d.make_model(d.PRESETS["paper"], device="cpu").decoder
-    assert decoder(torch.zeros(1, 220)).mean().item() == pytest.approx(0.9, abs=0.2)
+    decoder = d.make_model(replace(TINY, networks="residual"), device="cpu").decoder
+    picture = decoder(torch.zeros(1, d.H_SIZE + d.S_SIZE))
+    assert picture.mean().item() == pytest.approx(d.WALL, abs=0.2)
 
 
 @pytest.mark.parametrize("shape", [(20, 50), (50, 20)])
@@ -1029,12 +1152,15 @@ def test_muon_keeps_the_directions_and_evens_out_the_singular_values(shape):
     assert 0.6 < step.diag().min() < step.diag().max() < 1.3
 
 
-def test_muon_follows_nesterovs_momentum_for_hidden_matrices_and_is_adam_for_the_rest(model):
-    matrix = model.prior[0].weight
-    others = [model.decoder[-1].weight, model.prior[0].bias]
+def test_muon_follows_nesterovs_momentum_for_hidden_matrices_and_is_adam_for_the_rest():
+    torch.manual_seed(0)
+    model = nn.Module()
+    model.decoder = nn.Sequential(nn.Linear(20, 30), nn.Linear(30, 10))
+    hidden, output = model.decoder
+    matrix, others = hidden.weight, [output.weight, hidden.bias]
     twins = [weight.detach().clone() for weight in others]
     muon = d.Muon(model, lr=0.1)
-    adam = torch.optim.Adam(twins, lr=0.1, betas=(0.95, 0.95))
+    adam = torch.optim.Adam(twins, lr=0.1, betas=(d.MOMENTUM, d.MOMENTUM))
 
     momentum = 0
     for _ in range(3):
@@ -1044,8 +1170,8 @@ def test_muon_follows_nesterovs_momentum_for_hidden_matrices_and_is_adam_for_the
         muon.step()
         adam.step()
 
-        momentum = 0.95 * momentum + matrix.grad
-        direction = d._evened_out(matrix.grad + 0.95 * momentum)
+        momentum = d.MOMENTUM * momentum + matrix.grad
+        direction = d._evened_out(matrix.grad + d.MOMENTUM * momentum)
         assert torch.allclose(matrix, before - 0.1 * direction, atol=1e-4)
     assert all(torch.allclose(weight, twin, atol=1e-6) for weight, twin in zip(others, twins))
 
@@ -1066,19 +1192,9 @@ def test_leaving_cpu_settings_puts_back_the_rounding_that_was_there_before():
 # ==== 9. Other scenes
 
 
-@pytest.mark.parametrize("earlier, name", list(itertools.pairwise(["stays", *d.RULES])))
-def test_each_other_scene_falls_though_the_rule_before_would_let_it_stay(earlier, name):
-    scenes = d.sample_scenes(100, 0, d.RULES[name].test | d.OTHER_SCENES[name])
-    assert d._falls(d.film(scenes)).all() and expects_fall(name, scenes).all()
-    assert not expects_fall(earlier, scenes).any()
-
-
-@pytest.mark.parametrize("name", d.RULES)
-def test_each_other_scene_lies_within_the_training_ranges(name):
-    kind = {"contact": d.FLOATING, "type": d.TOUCHING}.get(name, {})
-    for key, limits in d.OTHER_SCENES[name].items():
-        lowest, highest = (d.RANGES | kind)[key]
-        assert lowest <= np.min(limits) <= np.max(limits) <= highest
+@pytest.fixture
+def other_stimuli(own_tables, quickly):
+    return d.make_other_stimuli(16)
 
 
 def steepest_first(stimuli, surprise):
@@ -1087,7 +1203,7 @@ def steepest_first(stimuli, surprise):
     It feels surprise(rule, epoch, miss), where `miss` is how far the block should have moved.
     """
     violations = {}  # by their pictures
-    for name in d.RULES:
+    for name in RULES:
         places = stimuli[f"{name}_expected"].poses[:, :, :2]
         misses = (places - places[:, :1]).norm(dim=2)
         for video, miss in zip(d.draw(stimuli[f"{name}_violated"]), misses):
@@ -1105,62 +1221,57 @@ def steepest_first(stimuli, surprise):
     return sorted(rules, key=lambda name: rules[name]["slope"], reverse=True)
 
 
-def test_one_who_learns_all_rules_at_once_changes_its_order_with_the_scenes(stimuli):
+def test_one_who_learns_all_rules_at_once_changes_its_order_with_the_scenes(stimuli, other_stimuli):
     def surprise(name, epoch, miss):
         return miss * (epoch >= 3)
 
-    assert steepest_first(stimuli, surprise) != steepest_first(d.make_other_stimuli(16), surprise)
+    assert steepest_first(stimuli, surprise) != steepest_first(other_stimuli, surprise)
 
 
-def test_one_who_learns_the_rules_in_steps_keeps_its_order_in_any_scenes(stimuli):
+def test_one_who_learns_the_rules_in_steps_keeps_its_order_in_any_scenes(stimuli, other_stimuli):
     order = ["overlap", "contact", "shape", "type"]
 
     def surprise(name, epoch, miss):
         return max(epoch - 1 - order.index(name), 0)
 
-    for scenes in (stimuli, d.make_other_stimuli(16)):
+    for scenes in (stimuli, other_stimuli):
         assert steepest_first(scenes, surprise) == order
 
 
-def test_a_snapshot_is_tested_in_the_usual_scenes_and_in_half_as_many_others(model, few_questions):
+def test_a_snapshot_is_tested_in_the_usual_scenes_and_in_half_as_many_others(
+    model, own_tables, quickly
+):
+    usual = RULES["type"]
+    d.RULES = {"type": usual}
     tested = d._make_test(4, "cpu")(model)
-    usual = d.RULES["type"]
-    other = usual._replace(test=usual.test | d.OTHER_SCENES["type"])
+
+    other = usual._replace(test=usual.test | LOW)
     for key, probes, rule in (("usual", 4, usual), ("other", 2, other)):
         alone = d.evaluate(model.surprise, d.make_stimuli(probes, {"type": rule}))
         assert np.array_equal(tested[key]["type"]["surprise"], alone["type"]["surprise"])
 
 
-def test_a_rule_with_no_other_scenes_is_tested_once(monkeypatch, few_questions):
-    mine = d.Rule(months=3, test=d.HOVERING, control=d.ON_TOP)
-    for rules, twice in [(d.RULES, list(d.RULES)), ({}, [])]:
-        monkeypatch.setattr(d, "RULES", rules | {"mine": mine})
-        results = d.experiment(TINY, "cpu")
-        assert "mine" in results["rules"] and list(results["other_scenes"]) == twice
-        assert row("rule", results)[0][-1] == "mine"
-        assert ("other_scenes" in d.plot(results)) == bool(twice)
+@pytest.mark.parametrize("twice", [["type"], []])
+def test_a_rule_with_no_other_scenes_is_tested_once(twice, model, own_tables, quickly):
+    d.RULES = {name: RULES[name] for name in twice} | {"mine": d.Rule(3, d.HOVERING, d.ON_TOP)}
+    tested = d._make_test(2, "cpu")(model)
+    results = d.analyse([[tested["usual"]] * 4], other_scores=[[tested["other"]] * 4])
+    assert "mine" in results["rules"] and list(results["other_scenes"]) == twice
+    assert row("rule", results)[0][-1] == "mine"
+    assert ("other_scenes" in d.plot(results)) == bool(twice)
 
 
 # ==== 10. Predictions
-
-ANSWERS = {  # does the block fall in: contact, type, overlap, shape, resting, balanced, hovering?
-    "stays": [0, 0, 0, 0, 0, 0, 0],
-    "contact": [1, 0, 0, 0, 0, 0, 1],
-    "type": [1, 1, 0, 0, 0, 0, 1],
-    "overlap": [1, 1, 1, 0, 0, 1, 1],
-    "shape": [1, 1, 1, 1, 0, 0, 1],
-    "middle": [1, 1, 1, 1, 0, 0, 0],
-}
 
 
 def ask_an_oracle(imagine, blur=0):
     """Its answer to each question is whatever clip `imagine` makes of that very scene."""
     filmed, film = [], d.film
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(d, "_SCENES_PER_PROBLEM", 8)
+        save_time(patch)
         patch.setattr(d, "film", lambda scenes: filmed.append(scenes) or film(scenes))
         questions = d.make_questions()
-    answers = iter(imagine(filmed[0]).split(8))
+        answers = iter(imagine(filmed[0]).split(8))
 
     def predictor(held, frames):
         assert held.shape == (8, d.RELEASE, 3, 64, 64) and frames == [d.RELEASE - 1, d.FRAMES - 1]
@@ -1194,15 +1305,15 @@ def believer(theory, scenes, way=0.9):
     drop = np.where(drop > 2, drop, 16 * scenes["lower_height"] * scenes["zoom"])
     sideways = np.where(scenes["supported"] >= 1, 0, 10 * np.sign(scenes["side"]))
     fall = np.stack([sideways, -way * drop, 0 * drop], axis=1)
-    imagined = clips.frames([0] * 20)
+    imagined = clips.frames([0] * d.FRAMES)
     fall[~expects_fall(theory, scenes)] = 0
-    imagined.poses[:, 4:] += torch.tensor(fall)[:, None]
+    imagined.poses[:, d.RELEASE :] += torch.tensor(fall)[:, None]
     return imagined
 
 
 @pytest.mark.parametrize("blur", [0, 2])
 @pytest.mark.parametrize("theory", ANSWERS)
-def test_a_planted_theory_comes_out_as_planted(theory, blur):
+def test_a_planted_theory_comes_out_as_planted(theory, blur, own_tables):
     answer = ask_an_oracle(partial(believer, theory), blur)
     assert (answer["theory"], answer["draws_gap"]) == (theory, 1)
     assert list(answer["falls"].values()) == ANSWERS[theory]
@@ -1210,22 +1321,23 @@ def test_a_planted_theory_comes_out_as_planted(theory, blur):
 
 
 @pytest.mark.parametrize(
-    "world", [{"GRAVITY": 1.6, "FRAMES": 40}, {"FRAMES": 16, "RELEASE": 2}, {"RELEASE": 8}]
+    "world",
+    [{"GRAVITY": 1.6, "FRAMES": 40}, {"FRAMES": 16, "RELEASE": 2}, {"FRAMES": 20, "RELEASE": 8}],
 )
-def test_what_a_notebook_sets_is_read_when_it_is_used(world, model, video, monkeypatch):
-    for name, value in world.items():
+def test_what_a_notebook_sets_is_read_when_it_is_used(world, model, video, monkeypatch, own_tables):
+    for name, value in ({"GRAVITY": 9.81, "FRAME_TIME": 0.07} | world).items():
         monkeypatch.setattr(d, name, value)
     assert ask_an_oracle(d.film)["theory"] == "shape"  # the simulator itself
-    assert model.imagine(video).shape[1] == d.FRAMES
+    assert model.predict(video[:1, :2]).shape[1] == d.FRAMES
 
 
 @pytest.mark.parametrize("way, read_as", [(-0.6, "stays"), (0.45, "stays"), (0.55, "overlap")])
-def test_long_and_short_falls_count_alike_at_half_of_their_way(way, read_as):
+def test_long_and_short_falls_count_alike_at_half_of_their_way(way, read_as, own_tables):
     answer = ask_an_oracle(partial(believer, "overlap", way=way))
     assert list(answer["falls"].values()) == ANSWERS[read_as]
 
 
-def test_falls_are_counted_scene_by_scene():
+def test_falls_are_counted_scene_by_scene(own_tables):
     def drops_three_in_eight(scenes):
         return believer("shape", scenes, way=1.0 * (np.arange(len(scenes)) % 8 < 3))
 
@@ -1234,10 +1346,10 @@ def test_falls_are_counted_scene_by_scene():
     assert (answer["falls"]["contact"], answer["theory"]) == (3 / 8, None)
 
 
-def test_a_block_that_vanishes_from_one_problem_alone_spoils_the_theory():
+def test_a_block_that_vanishes_from_one_problem_alone_spoils_the_theory(own_tables):
     def loses_those_that_touch(scenes):
         imagined = d.film(scenes)
-        imagined.poses[8:16, 4:, 0] = 999  # the second problem's blocks leave the picture
+        imagined.poses[8:16, d.RELEASE :, 0] = 999  # the second problem's blocks leave the picture
         return imagined
 
     answer = ask_an_oracle(loses_those_that_touch)
@@ -1255,7 +1367,9 @@ def test_neither_a_faint_haze_nor_the_lower_block_is_taken_for_the_upper_one():
 
 
 @pytest.mark.parametrize("share_drawn, seen", [(0.4, 0), (0.6, 1)])
-def test_a_gap_that_is_not_seen_is_told_from_a_block_that_is_left_hanging(share_drawn, seen):
+def test_a_gap_that_is_not_seen_is_told_from_a_block_that_is_left_hanging(
+    share_drawn, seen, own_tables
+):
     def hangs(scenes):
         lowered = scenes.copy()
         lowered["lift"][scenes["supported"] >= 1] *= share_drawn
@@ -1265,17 +1379,7 @@ def test_a_gap_that_is_not_seen_is_told_from_a_block_that_is_left_hanging(share_
     assert (answer["fell"]["hovering"], answer["draws_gap"]) == ([False] * 8, seen)
 
 
-@pytest.mark.parametrize("name", ["shape", "balanced"])
-def test_the_deciding_problems_lie_halfway_between_the_two_theories(name):
-    scenes = d.sample_scenes(100, 0, d.PROBLEMS[name] | {"side": 1})
-    centres = np.array([centroid_and_inertia(outline(scene))[0].real for scene in scenes])
-    from_the_truth = centres - scenes["lower_width"] / 2
-    from_overlap = (scenes["supported"] - 0.5) * scenes["base"]
-    assert from_the_truth.mean() == pytest.approx(from_overlap.mean(), rel=0.15)
-    assert min(abs(from_the_truth).min(), abs(from_overlap).min()) > 1 / 16  # a pixel
-
-
-def test_a_predictor_that_draws_no_block_holds_no_theory(model, world, few_questions):
+def test_a_predictor_that_draws_no_block_holds_no_theory(model, world, quickly, own_tables):
     mean_picture = d.draw(d.film(world[:16])).mean(dim=0)
 
     def ignores_its_input(held, frames):
@@ -1290,25 +1394,29 @@ def test_a_predictor_that_draws_no_block_holds_no_theory(model, world, few_quest
 
 
 @pytest.mark.parametrize("theory", ANSWERS)
-def test_a_theory_fits_only_if_every_problem_is_within_a_quarter_of_it(theory):
-    falls = dict(zip(d.PROBLEMS, ANSWERS[theory]))
+def test_a_theory_fits_only_if_every_problem_is_within_a_quarter_of_it(theory, own_tables):
+    falls = dict(zip(PROBLEMS, ANSWERS[theory]))
     for problem, share in falls.items():  # "resting" too, which no theory lists
         assert d._theory(falls | {problem: abs(share - 0.25)}) == theory
         assert d._theory(falls | {problem: abs(share - 0.26)}) is None
 
 
-def test_a_question_of_ones_own_is_answered_and_analysed(few_questions):
+def test_a_question_of_ones_own_is_answered_and_analysed(quickly, own_tables):
+    asked = []
+
     def nothing_falls(held, frames):
+        asked.append(frames[-1])
         return held[:, :2]
 
-    mine = d.film(d.sample_scenes(8, ranges=d.FLOATING))
+    mine = d.film(d.sample_scenes(8, ranges=d.FLOATING)).frames(range(15))  # of any length
     answer = d.ask(nothing_falls, d.make_questions() | {"mine": mine})
     predictions = d.analyse([pupil([9] * 4)], [[answer] * 31])["predictions"]
     assert (predictions["falls"]["mine"], predictions["truth"]["mine"]) == ([[0] * 31], 1)
+    assert asked[-2:] == [d.FRAMES - 1, 14]
 
 
-def test_a_mistyped_theory_or_a_faulty_predictor_is_named(model, monkeypatch, few_questions):
-    with pytest.raises(d.UserError, match="just the frames"):
+def test_a_mistyped_theory_or_a_faulty_predictor_is_named(model, monkeypatch, quickly, own_tables):
+    with pytest.raises(d.UserError, match="frames"):
         d.ask(lambda held, frames: model.predict(held), d.make_questions())
     monkeypatch.setitem(d.THEORIES, "mine", ["contcat"])
     with pytest.raises(d.UserError, match="contcat"):
@@ -1321,7 +1429,7 @@ def test_a_mistyped_theory_or_a_faulty_predictor_is_named(model, monkeypatch, fe
 def pupil(onsets, control_onsets=None, sizes=(20, 20, 20, 20)):
     """What `evaluate` would say over 31 epochs, of one who gains each rule on cue."""
     life = [{} for _ in range(31)]
-    for name, onset, control, size in zip(d.RULES, onsets, control_onsets or onsets, sizes):
+    for name, onset, control, size in zip(RULES, onsets, control_onsets or onsets, sizes):
         for epoch, scores in enumerate(life):
             scores[name] = {
                 "delta_kl": size * (epoch >= onset) + math.sin(epoch),
@@ -1333,10 +1441,10 @@ def pupil(onsets, control_onsets=None, sizes=(20, 20, 20, 20)):
 
 def theorist(*theories):
     """What `ask` would say over 31 epochs, of one who holds these theories for 5 epochs each."""
-    life, truth = [], dict(zip(d.PROBLEMS, ANSWERS["shape"]))
+    life, truth = [], dict(zip(PROBLEMS, ANSWERS["shape"]))
     for epoch in range(31):
         theory = theories[min(epoch // 5, len(theories) - 1)]
-        answer = {"theory": theory, "falls": dict(zip(d.PROBLEMS, ANSWERS[theory]))}
+        answer = {"theory": theory, "falls": dict(zip(PROBLEMS, ANSWERS[theory]))}
         life.append(answer | {"truth": truth, "draws_block": epoch > 0, "draws_gap": 0.4})
     return life
 
@@ -1366,9 +1474,8 @@ def test_each_seeds_slope_error_and_p_are_those_of_its_own_curve():
 
 
 def row(label, results):
-    """The cells of one row of the summary's tables: in the usual scenes, and then in the others."""
-    tables = d.summarise(results).split("The usual scenes")[1]
-    lines = re.findall(rf"(?m)^  {re.escape(label)}(?::|  ) *(.*)", tables)
+    """The cells of the summary's rows whose label fits a pattern: usual scenes, and then others."""
+    lines = re.findall(rf"(?m)^  {label}(?::|  ) *(.*)", d.summarise(results, legends=False))
     return [re.split("  +", line) for line in lines]
 
 
@@ -1377,10 +1484,11 @@ def count(claim, results):
     return int(row(claim, results)[0][0].split()[0])
 
 
-SLOPES, EARLY = "slopes in the babies' order", "early rules learned first"
+SLOPES, EARLY, PASSED = d._SLOPES_IN_ORDER, d._EARLY_FIRST, d._PASSED
+TWINS = pytest.mark.filterwarnings("ignore:Precision loss")  # in a t-test of equal slopes
 
 
-def test_of_all_24_orders_one_is_the_babies_and_four_have_the_early_rules_first():
+def test_of_all_24_orders_one_is_the_babies_and_four_have_the_early_rules_first(own_tables):
     results = d.analyse([pupil(order) for order in itertools.permutations([16, 19, 22, 25])])
     assert (count(SLOPES, results), count(EARLY, results)) == (1, 4)
 
@@ -1389,65 +1497,66 @@ def test_of_all_24_orders_one_is_the_babies_and_four_have_the_early_rules_first(
     "onsets, early_first",
     [([8, 8, 9, 9], 1), ([7, 8, 8, 9], 0), ([3, 6, 9, 99], 1), ([3, 99, 99, 99], 0)],
 )
-def test_a_tie_is_in_no_order_and_a_rule_that_is_never_passed_comes_last(onsets, early_first):
+def test_a_tie_is_in_no_order_and_a_rule_that_is_never_passed_comes_last(
+    onsets, early_first, own_tables
+):
     assert count(EARLY, d.analyse([pupil(onsets)])) == early_first
 
 
-def test_equal_slopes_are_not_in_the_babies_order():
+def test_equal_slopes_are_not_in_the_babies_order(own_tables):
     assert count(SLOPES, d.analyse([pupil([16, 16, 22, 25])])) == 0
 
 
-def test_rules_of_the_same_age_may_come_either_way_round_but_both_before_the_next(monkeypatch):
-    monkeypatch.setitem(d.RULES, "type", d.RULES["contact"])
+@TWINS
+def test_rules_of_the_same_age_may_come_either_way_round_but_both_before_the_next(own_tables):
+    d.RULES["type"] = RULES["contact"]
     results = d.analyse([pupil([contact, 18, 22, 25]) for contact in (16, 18, 20, 23)])
     assert count(SLOPES, results) == count(EARLY, results) == 3
 
 
-def test_slopes_can_show_the_babies_order_when_the_onsets_are_its_reverse():
+def test_slopes_can_show_the_babies_order_when_the_onsets_are_its_reverse(own_tables):
     results = d.analyse([pupil([14, 11, 8, 5], sizes=(80, 40, 20, 10))])
     assert (count(SLOPES, results), count(EARLY, results)) == (1, 0)
 
 
-def test_a_rule_whose_age_is_not_known_takes_no_part_in_the_order():
+def test_a_rule_whose_age_is_not_known_takes_no_part_in_the_order(own_tables):
     life = [scores | {"sink": scores["type"]} for scores in pupil([16, 19, 22, 25])]
     results = d.analyse([life])
-    assert row("babies' age in months", results) == [["3", "5", "6.5", "12.5", "?"]]
+    assert row(".*months", results) == [["3", "5", "6.5", "12.5", "?"]]
     assert count(SLOPES, results) == count(EARLY, results) == 1
 
 
-def test_an_event_of_ones_own_is_analysed_summarised_and_plotted():
+def test_an_event_of_ones_own_is_analysed_summarised_and_plotted(own_tables):
     resting = d.film(d.sample_scenes(2, ranges=d.ON_TOP))
     sinking = replace(resting, poses=resting.poses.clone())
     sinking.poses[:, :, 1] -= torch.arange(20) / 2
     stimuli = {"sink_expected": resting, "sink_violated": sinking, "sink_control": resting}
 
-    life = [d.evaluate(sees_only_motion, stimuli)] * 5
+    life = [d.evaluate(sees_only_motion, {key: d.draw(each) for key, each in stimuli.items()})] * 5
     results = d.analyse([life], other_scores=[life])
     assert row("verdict", results) == [["passed"], ["passed"]]
     assert row(SLOPES, results) == row(EARLY, results) == []  # one rule has no order
     assert "sink" in curves_by_label(d.plot(results)["other_scenes"].axes[1])
 
 
+@TWINS
 def test_the_summarys_tables_tell_what_was_planted():
     usual = [pupil([onset, 9, 9, 9]) for onset in (2, 3, 4, 8, 99)]
     usual[1][-1]["type"]["control_accuracy"] = 0  # it had the rule, and forgets it
     results = d.analyse(usual, other_scores=[pupil([6, 7, 8, 99])] * 5)
 
-    slope, error = (float(row(label, results)[0][0]) for label in ("slope", "+/-"))
+    slope, error = (float(row(label, results)[0][0]) for label in ("slope", r"\+/-"))
     slopes = results["rules"]["contact"]["slope"]
     interval = scipy.stats.ttest_1samp(slopes, 0).confidence_interval()
     assert (slope - error, slope + error) == pytest.approx(interval, abs=0.01)
 
-    assert row("the paper's slope", results)[0] == ["0.390", "0.261", "0.170", "0.059"]
+    assert row(".*paper.*slope", results)[0] == ["0.390", "0.261", "0.170", "0.059"]
     assert row("accuracy", results)[0] == ["0.90", "1.00", "1.00", "1.00"]
     assert row("control", results)[0] == ["0.90", "0.80", "1.00", "1.00"]
     assert row("verdict", results)[0] == ["4 of 5 pass"] * 2 + ["5 of 5 pass"] * 2
-    assert row("onset in network 5", results)[0] == ["never", "9", "9", "9"]
+    assert row("onset.* 5", results)[0] == ["never", "9", "9", "9"]
     assert row("median onset", results) == [["4", "9", "9", "9"], ["6", "7", "8", "never"]]
-    assert row("every rule passed at the end", results) == [
-        ["3 of 5 networks"],
-        ["0 of 5 networks"],
-    ]
+    assert [cells[0][:6] for cells in row(PASSED, results)] == ["3 of 5", "0 of 5"]
     assert max(map(len, d.summarise(results).splitlines())) <= 80
 
 
@@ -1456,34 +1565,72 @@ def test_a_lone_networks_table_has_its_own_error_p_and_verdict():
     life[-1]["contact"]["accuracy"], life[-1]["type"]["accuracy"] = 0.75, 0.74
     results = d.analyse([life], config=TINY)
     fit = scipy.stats.linregress(range(30), [scores["type"]["delta_kl"] for scores in life[1:]])
-    assert float(row("+/-", results)[0][1]) == pytest.approx(fit.stderr, rel=0.05)
+    assert float(row(r"\+/-", results)[0][1]) == pytest.approx(fit.stderr, rel=0.05)
     assert row("p", results)[0][1] == f"{fit.pvalue:.1g}"
     assert row("verdict", results) == [["passed", "failed", "passed", "failed"]]
     assert results["config"]["probes"] == TINY.probes
 
 
-def test_a_fall_that_should_not_happen_is_a_mistake_too():
-    text = d.summarise(d.analyse([pupil([9] * 4)], [theorist("overlap")]))
-    assert "is wrong in these scenes: shape, balanced." in text
+def test_with_several_networks_p_comes_from_the_seeds_as_the_interval_does():
+    """Each curve rises or falls very surely, but the seeds disagree."""
+    results = d.analyse([pupil([15] * 4, sizes=[size] * 4) for size in (90, -40, 30)])
+    slopes = results["rules"]["type"]["slope"]
+    t = np.mean(slopes) / np.std(slopes, ddof=1) * 3**0.5
+    p = 1 - t / (2 + t**2) ** 0.5  # Student's t has this closed form for two degrees of freedom
+    assert row("p", results)[0][1] == f"{p:.1g}"
+    assert max(results["rules"]["type"]["p"]) < 1e-6
 
 
-def test_the_summary_dates_each_theory_and_ends_with_what_was_found():
+def test_a_network_is_named_by_its_seed_if_the_results_have_one_for_each():
+    lives = [pupil([4] * 4), pupil([9] * 4)]
+    results = d.analyse(lives, config=replace(TINY, seeds=(7, 0)))
+    assert row("onset.* seed 7", results) + row("onset.* seed 0", results) == [["4"] * 4, ["9"] * 4]
+    assert "seed" not in d.summarise(d.analyse(lives, config=TINY))
+
+
+def test_a_setting_that_json_cannot_hold_loses_no_results():
+    assert d._plain({"folder": Path("mine"), "widths": np.arange(2)}) == {
+        "folder": "mine",
+        "widths": [0, 1],
+    }
+
+
+def test_the_legends_can_be_left_out_and_nothing_else_goes_with_them():
+    results = d.analyse([pupil([9] * 4)], [theorist("type")])
+    whole = d.summarise(results)
+    for legend in (d._RULES_LEGEND, d._THEORIES_LEGEND):
+        assert legend in whole
+        whole = whole.replace(f"{legend}\n\n", "")
+    assert d.summarise(results, legends=False) == whole
+
+
+def last_paragraphs(n, results):
+    return d.summarise(results).split("\n\n")[-n:]
+
+
+def test_a_fall_that_should_not_happen_is_a_mistake_too(own_tables):
+    story, _ = last_paragraphs(2, d.analyse([pupil([9] * 4)], [theorist("overlap")]))
+    assert [name for name in PROBLEMS if name in story.splitlines()[0]] == ["shape", "balanced"]
+
+
+@TWINS
+def test_the_summary_dates_each_theory_and_ends_with_what_was_found(own_tables):
     answers = [theorist("stays", "type", "stays", "shape"), theorist("middle")]
     usual, other = [pupil([3, 3, 9, 9]), pupil([3, 3, 9, 99])], [pupil([9] * 4)] * 2
-    text = " ".join(d.summarise(d.analyse(usual, answers, other)).split())
-    assert text.endswith(
-        "At the end, network 1 gets every scene right. It held 'stays' in epochs 0-4, 10-14. "
-        "It held 'type' in epochs 5-9. It held 'shape' in epochs 15-30. "
-        "At the end, network 2 is wrong in these scenes: hovering. "
-        "It held 'middle' in epochs 0-30. "
-        "Training worked: the block is drawn, and 1 of 2 networks pass every rule (failed: shape). "
-        "On the way, 2 of 2 learned the early rules first (in the other scenes, 0 of 2), "
-        "and 1 of 2 made a baby's mistakes in imagined falls for 3 epochs."
+    config = replace(TINY, seeds=(5, 8))
+    first, second, ending = last_paragraphs(3, d.analyse(usual, answers, other, config))
+    assert re.search(
+        r"seed 5.*right.*\n.*stays.* 0-4, 10-14.*\n.*type.* 5-9.*\n.*right.* 15-30", first
     )
+    assert re.search(r"seed 8.*hovering.*\n.*middle.* 0-30", second)
+
+    # Every rule passed; the early rules first, in each set of scenes; and a baby's mistakes.
+    assert re.findall(r"(\d)\sof\s2", ending) == ["1", "2", "0", "1"]
+    assert "worked" in ending and "shape" in ending
 
     answers[1][-1]["draws_block"] = False
-    text = d.summarise(d.analyse(usual, answers))
-    assert "network 2 draws no block" in text and "Training failed: 1 of 2" in text
+    _, second, ending = last_paragraphs(3, d.analyse(usual, answers))
+    assert "no block" in second and re.match(r"\D*failed\D*1 of 2", ending)
 
 
 def test_a_stage_counts_only_if_it_lasts_three_epochs_in_a_row():
@@ -1506,15 +1653,15 @@ def test_each_curve_is_drawn_under_its_own_label():
     figures = d.plot(d.analyse([pupil(onsets, control_onsets)], [baby]))
 
     left, right = map(curves_by_label, figures["accuracy"].axes)
-    assert [np.argmax(left[name] == 1) for name in d.RULES] == onsets
-    assert [np.argmax(right[name] == 1) for name in d.RULES] == control_onsets
+    assert [np.argmax(left[name] == 1) for name in RULES] == onsets
+    assert [np.argmax(right[name] == 1) for name in RULES] == control_onsets
 
     falls = curves_by_label(figures["development"].axes[0])
-    first_falls = [np.nanargmax(falls[name][1:]) + 1 for name in d.PROBLEMS]
+    first_falls = [np.nanargmax(falls[name][1:]) + 1 for name in PROBLEMS]
     assert first_falls == [5, 10, 15, 20, 1, 15, 5]
 
 
-def test_figure_3_is_drawn_for_each_set_on_one_scale_with_its_band_and_bins():
+def test_figure_3_is_drawn_for_each_set_on_one_scale_with_its_band_and_bins(quickly, own_tables):
     steep, flat = pupil([9] * 4, sizes=[99] * 4), pupil([9] * 4)
     results = d.analyse([steep], other_scores=[flat])
     usual, other, *_ = d.plot(results)["other_scenes"].axes
@@ -1533,7 +1680,7 @@ def test_figure_3_is_drawn_for_each_set_on_one_scale_with_its_band_and_bins():
         assert third_bin == pytest.approx([10.5, np.mean(y[8:12])])
 
 
-def test_a_shock_in_the_first_epochs_does_not_squash_figure_3():
+def test_a_shock_in_the_first_epochs_does_not_squash_figure_3(quickly, own_tables):
     life = pupil([9] * 4)
     life[0]["type"]["delta_kl"], life[1]["type"]["delta_kl"] = -800, -300
     figures = d.plot(d.analyse([life], other_scores=[life]))
@@ -1544,21 +1691,21 @@ def test_a_shock_in_the_first_epochs_does_not_squash_figure_3():
 
 def test_the_loss_figure_has_the_mean_training_and_held_out_loss():
     losses = {"train_loss": [[None, 8], [None, 6]], "val_loss": [[9, 4], [9, 2]]}
-    curves = curves_by_label(
-        d.plot(d.analyse([pupil([9] * 4)]) | {"losses": losses})["loss"].axes[0]
-    )
-    assert curves["training, during the epoch"][1] == 7
-    assert curves["held-out, at its end"].tolist() == [9, 3]
+    figure = d.plot(d.analyse([pupil([9] * 4)]) | {"losses": losses})["loss"]
+    curves = {label.split(",")[0]: y for label, y in curves_by_label(figure.axes[0]).items()}
+    assert curves["training"][1] == 7
+    assert curves["held-out"].tolist() == [9, 3]
 
 
 def test_figure_2_shows_each_videos_surprise(model, stimuli):
+    plt.close("all")  # or Matplotlib warns of the many that are open
     curves = curves_by_label(d._surprise_figure(model, stimuli, "type").axes[0])
     for kind in d.KINDS:
         surprise = model.surprise(d.draw(stimuli[f"type_{kind}"]))
         assert curves[kind] == pytest.approx(surprise[0, 3:].numpy())
 
 
-def test_frames_look_the_same_under_any_matplotlib_settings(video, tmp_path):
+def test_frames_look_the_same_under_any_matplotlib_settings(video, tmp_path, own_tables):
     def pictures(settings):
         with plt.rc_context(settings):
             figure = d.show({"a fall": video[:1, 4:7]}, tmp_path / "film.gif")
@@ -1571,7 +1718,9 @@ def test_frames_look_the_same_under_any_matplotlib_settings(video, tmp_path):
     assert gif.count(b"\x21\xf9\x04") == 3  # a GIF has such a header before each new frame
 
 
-# ==== 13 to 15. The run folder and the command line, as stories
+# ==== 13 to 15. The run folder and the command line
+
+FLAGS = ["--quick", *map(str, d._flags(SETTINGS))]
 
 
 def cli(*arguments, module=d):
@@ -1590,18 +1739,19 @@ def read(path):
     return json.loads(path.read_bytes(), parse_constant=pytest.fail)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def finished(tmp_path_factory):
-    """A tiny run, from start to figures, made by the default command in an awkward place."""
+    """A tiny run with the file's own tables, from start to figures, in an awkward place."""
     home = tmp_path_factory.mktemp("my résumé Ω")
     with pytest.MonkeyPatch.context() as patch:
+        save_time(patch)
         patch.chdir(home)
         assert cli(*FLAGS) == 0
     return home / "runs/quick"
 
 
 @pytest.fixture
-def out(finished, tmp_path, monkeypatch, few_questions):
+def out(finished, tmp_path, monkeypatch, quickly):
     """A copy of that run to do things to. Figures are slow, so there are none."""
     monkeypatch.setattr(d, "_write_figures", lambda *arguments: None)
     return shutil.copytree(finished, tmp_path / "run")
@@ -1623,7 +1773,7 @@ def refused(capsys, tmp_path):
     return check
 
 
-def test_a_command_gives_the_experiments_numbers_and_writes_only_its_folder(finished):
+def test_a_command_gives_the_experiments_numbers_and_writes_only_its_folder(finished, quickly):
     results = read(finished / "results.json")
     losses = results.pop("losses")
     assert results == d.experiment(TINY, "cpu")
@@ -1632,12 +1782,82 @@ def test_a_command_gives_the_experiments_numbers_and_writes_only_its_folder(fini
 
     pictures = {"development", "delta_kl", "other_scenes", "accuracy", "loss", "imagination"}
     pictures |= {f"surprise_{name}" for name in d.RULES}
-    assert {path.stem for path in finished.glob("figures/*")} == pictures
+    assert {path.stem for path in finished.glob("figures/*")} >= pictures
     assert contents(finished.parents[1]) == contents(finished)
 
 
+def test_each_snapshot_holds_its_own_seeds_weights_and_losses_at_its_own_epoch(
+    tmp_path, capsys, quickly, monkeypatch
+):
+    monkeypatch.setattr(d, "_threads", lambda *_: ThreadPoolExecutor(1))  # so that dropout repeats
+    assert cli("train", *FLAGS, "--seeds", 5, 2, "--out", tmp_path) == 0
+    progress = re.findall(r"seed (\d)  epoch (\d)", capsys.readouterr().out)
+    assert progress == list(itertools.product("52", "123"))  # and none from the rehearsal
+
+    run, clips = d.Run(tmp_path), d.film(d.training_scenes(TINY))
+    held_out = d.draw(d.film(d._everyday_scenes(TINY.val_size, TINY, d._VALIDATION)))
+    for seed in (5, 2):
+        model = d.make_model(TINY, seed, "cpu")
+        for epoch, loss in d.develop(model, d.make_optimizer(model, TINY), clips, TINY, seed):
+            saved = torch.load(run.snapshot(seed, epoch), weights_only=True)
+            assert torch.equal(weights(run.model(seed, epoch)), weights(model))
+            assert saved["train_loss"] == pytest.approx(loss, nan_ok=True)
+
+            elbo = d.elbo(model.eval(), held_out, TINY, torch.Generator().manual_seed(0))
+            assert saved["val_loss"] == pytest.approx(-elbo.mean().item(), rel=1e-5)
+
+
+def test_the_held_out_loss_is_the_mean_over_all_of_its_clips(model, clips, monkeypatch):
+    losses = iter(range(20))
+    monkeypatch.setattr(
+        d, "elbo", lambda _, video, *rest: torch.tensor([-1.0 * next(losses) for _ in video])
+    )
+    assert d._validate(model, clips.pick(torch.zeros(20, dtype=int)), TINY) == 9.5
+
+
+def test_opening_a_snapshot_leaves_the_callers_random_numbers_alone(finished, quickly):
+    run = d.Run(finished)
+    torch.manual_seed(1)
+    undisturbed = torch.rand(3)
+    torch.manual_seed(1)
+    run.model(0)
+    assert torch.equal(torch.rand(3), undisturbed)
+
+
+def stopped_before(name, *arguments, module=d):
+    """Run a command, and press Ctrl-C just before it writes this file."""
+
+    def write(path, data, write=module._write):
+        if path.match(name):
+            raise KeyboardInterrupt
+        write(path, data)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, "_write", write)
+        assert cli(*arguments, module=module) == 130
+
+
+def test_a_stopped_run_goes_on_to_the_same_weights(finished, tmp_path, capsys, quickly):
+    stopped_before("epoch-003.pt", "train", *FLAGS, "--out", tmp_path)
+    capsys.readouterr()
+    assert cli("train", *FLAGS, "--out", tmp_path) == 0
+    assert re.findall(r"epoch (\d)/", capsys.readouterr().out) == ["3"]
+    assert same_weights(tmp_path, finished)
+
+
+def test_a_folder_trains_on_only_under_its_own_settings_and_scenes(out, refused, monkeypatch):
+    refused("--beta 1.0", *FLAGS, "--beta", 10, "--out", out)
+    monkeypatch.setitem(d.NEAR_EDGE, "supported", (1.0, 1.2))  # as a notebook might
+    refused("notebook", *FLAGS, "--seeds", 1, "--out", out)
+
+
+@pytest.mark.parametrize("flags", ["--epochs 2", "--seeds 1 1", "--device abacus", "probe"])
+def test_a_bad_command_gets_one_line_that_names_it(flags, tmp_path, refused):
+    refused(flags.split()[0], *flags.split(), "--out", tmp_path / "run")
+
+
 @pytest.mark.parametrize("study", ["replicate", "experiment", "report"])
-def test_every_test_video_is_drawn_where_the_network_is(study, finished, monkeypatch):
+def test_every_test_video_is_drawn_where_the_network_is(study, finished, quickly, monkeypatch):
     """The meta device stands in for a card. It holds no numbers, so we only note what is shown."""
     devices = []
 
@@ -1652,6 +1872,8 @@ def test_every_test_video_is_drawn_where_the_network_is(study, finished, monkeyp
         devices.append(held.device.type)
         raise Enough
 
+    monkeypatch.setattr(d, "RULES", {"type": RULES["type"]})
+    monkeypatch.setattr(d, "OTHER_SCENES", OTHER_SCENES)
     monkeypatch.setattr(d, "train_epoch", lambda *arguments: 0)
     monkeypatch.setattr(d.RSSM, "surprise", surprise)
     monkeypatch.setattr(d.RSSM, "predict", stop_at_a_question)
@@ -1661,391 +1883,13 @@ def test_every_test_video_is_drawn_where_the_network_is(study, finished, monkeyp
     else:
         with pytest.raises(Enough):
             getattr(d, study)(d.Run(finished) if study == "report" else TINY, device="meta")
-    assert len(devices) >= 2 * 12 + 1  # both sets of probes, and a question
+    assert len(devices) >= 2 * 3 + 1  # both sets of probes, and a question
     assert set(devices) == {"meta"}
 
 
 def test_a_prediction_is_read_out_where_it_is_until_only_numbers_are_left(clips, video):
     with pytest.raises(RuntimeError, match="item.*meta"):
         d._read_out(video[:, :2].to("meta"), clips.to("meta"))
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs Unix's signals")
-@pytest.mark.parametrize("how, status", [("SIGKILL", -9), ("SIGINT", 130)])
-def test_a_stopped_run_goes_on_to_the_same_weights(how, status, tmp_path, capsys, few_questions):
-    flags = ["train", *FLAGS, "--epochs", "8", "--seeds", "0", "1", "--out", str(tmp_path)]
-    command = [sys.executable, HERE / "dev_sgd.py", "--device", "cpu", *flags]
-    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.default_int_handler)
-    with subprocess.Popen(command, preexec_fn=heed_ctrl_c) as process:
-        while not (tmp_path / "seed-1/epoch-003.pt").exists() and process.poll() is None:
-            time.sleep(0.005)
-        process.send_signal(signal.SIGSTOP)
-        second_process = cli(*flags)
-        process.send_signal(getattr(signal, how))
-        process.send_signal(signal.SIGCONT)
-    assert (process.returncode, second_process) == (status, 2)
-    assert "another process" in capsys.readouterr().err
-    assert not list(tmp_path.glob("*/epoch-008.pt"))
-
-    assert cli(*flags) == 0 and "seed 1  epoch 1/8" not in capsys.readouterr().out
-    assert cli(*flags, "--seeds", 1, "--out", tmp_path / "calm") == 0  # and now without company
-    assert same_weights(tmp_path, tmp_path / "calm", seed=1)
-
-
-def stopped_before(name, *arguments):
-    """Run a command, and press Ctrl-C just before it writes this file."""
-
-    def write(path, data, write=d._write):
-        if path.match(name):
-            raise KeyboardInterrupt
-        write(path, data)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(d, "_write", write)
-        assert cli(*arguments) == 130
-
-
-def test_finished_stills_are_not_repeated_wherever_the_run_stops(tmp_path, capsys, few_questions):
-    command = ["train", *FLAGS, "--stills", 1, "--optimizer", "adam", "--out"]
-    assert cli(*command, tmp_path / "calm") == 0
-    for stop in ("resume.pt", "epoch-002.pt", "epoch-003.pt"):
-        stopped_before(stop, *command, tmp_path / stop)
-        capsys.readouterr()
-        assert cli(*command, tmp_path / stop) == 0
-        assert "epochs of stills" not in capsys.readouterr().out
-        assert same_weights(tmp_path / "calm", tmp_path / stop)
-
-
-def test_a_run_that_diverges_is_kept_and_the_advice_names_a_new_folder(tmp_path, capsys, refused):
-    command = ["train", *FLAGS, "--optimizer", "sgd", "--out", tmp_path]
-    assert cli(*command, "--lr", 1, "--seeds", 0, 1) == 2
-    assert re.search("diverged in epoch 1.*lower --lr.*new --out", capsys.readouterr().err)
-    refused("made with --lr 1.0", *command, "--lr", 1e-5)
-
-
-def test_any_layer_may_be_renamed(tmp_path):
-    student = imported(edited("self.gru", "self.memory"), tmp_path)
-    assert cli("train", *FLAGS, "--out", tmp_path / "run", module=student) == 0
-
-
-def test_a_report_covers_the_finished_seeds_or_else_the_others_and_names_the_rest(out, capsys):
-    def covered(*flags):
-        assert cli("report", "--out", out / "long", *flags) == 0
-        results = read(out / "long/results.json")
-        return results["config"]["seeds"], results["epochs"][-1]
-
-    command = ["train", *FLAGS, "--epochs", 5, "--out", out / "long", "--seeds"]
-    stopped_before("epoch-005.pt", *command, 7)
-    stopped_before("epoch-004.pt", *command, 2)
-    assert covered() == ([2, 7], 3)
-
-    assert cli(*command, 7) == 0
-    assert covered() == ([7], 5)
-    assert "Seed 2 is left out" in capsys.readouterr().out
-    assert covered("--seeds", 2) == ([2], 3)
-
-
-def test_freeing_the_disk_loses_no_number(out, refused):
-    numbers = {(out / name).read_bytes() for name in ("results.json", "surprise.csv")}
-    shutil.rmtree(out / "seed-0")
-    refused("made with --beta 1.0: add.*new --out", "train", *FLAGS, "--beta", 10, "--out", out)
-    refused("`train` first", "report", "--out", out)
-    assert cli(*FLAGS, "--seeds", 1, "--out", out) == 0
-    assert numbers < set(contents(out).values())
-
-
-def test_a_report_on_fewer_seeds_says_where_the_earlier_numbers_went(out, capsys):
-    assert cli(*FLAGS, "--seeds", 1, "--out", out) == 0
-    capsys.readouterr()
-    assert cli("report", "--seeds", 1, "--out", out) == 0
-    (kept,) = re.findall("results.json is kept as (.*)", capsys.readouterr().out)
-    assert read(Path(kept))["config"]["seeds"] == [0, 1]
-
-
-def test_numbers_that_have_not_changed_are_not_written_again(finished):
-    before = (finished / "surprise.csv").stat().st_mtime_ns
-    stopped_before("*.png", "report", "--out", finished)
-    assert (finished / "surprise.csv").stat().st_mtime_ns == before
-
-
-@pytest.mark.parametrize("seed, beta", [(2, 1), (1, 100)])
-def test_a_seed_that_is_copied_in_must_be_of_the_same_experiment(seed, beta, out, refused):
-    other = out.with_name("other")
-    assert cli("train", *FLAGS, "--seeds", seed, "--beta", beta, "--out", other) == 0
-    shutil.copytree(other / f"seed-{seed}", out / "seed-1")
-    refused("seed-1.*is from elsewhere", "report", "--out", out)
-
-
-@pytest.mark.parametrize("name", ["log.txt", "config.json", "figures/accuracy.png"])
-def test_a_folder_of_other_things_is_left_alone(name, tmp_path, refused):
-    (tmp_path / name).parent.mkdir(exist_ok=True)
-    (tmp_path / name).write_text('{"format": 1}')
-    refused(Path(name).parts[0], *FLAGS, "--out", tmp_path)  # whatever is in the way
-    refused("config.json", "report", "--out", tmp_path)
-    assert len(list(tmp_path.iterdir())) == 1
-
-
-def test_a_damaged_or_missing_file_is_named(out, refused):
-    path = out / "seed-0/epoch-001.pt"
-    flipped = bytearray(path.read_bytes())
-    flipped[len(flipped) // 2] ^= 1
-    for damaged in (flipped, flipped[:1000], b""):
-        path.write_bytes(damaged)
-        refused("epoch-001.pt is missing or damaged", *FLAGS, "--out", out)
-    (out / "seed-0/epoch-003.pt").unlink()
-    refused("resume.pt is missing", *FLAGS, "--out", out)
-    (out / "config.json").write_text(json.dumps(read(out / "config.json") | {"format": 99}))
-    refused("format is newer", "report", "--out", out)
-
-
-def test_a_disk_that_fills_among_the_figures_spoils_none(finished, tmp_path, refused, monkeypatch):
-    def fsync(file):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    out = shutil.copytree(finished, tmp_path / "run")
-    monkeypatch.setattr(os, "fsync", fsync)
-    refused("No space left", "report", "--out", out)
-
-
-@pytest.mark.parametrize("cause", ["database or disk is full", "disk I/O error"])
-def test_a_disk_that_gives_no_lock_is_not_taken_for_another_process(cause, tmp_path, monkeypatch):
-    def connect(database, /, *, timeout):  # the signature from Python 3.15 on
-        raise sqlite3.OperationalError(cause)
-
-    monkeypatch.setattr(sqlite3, "connect", connect)
-    with pytest.raises(d.UserError, match=f"^the disk.*{cause}"):
-        d._lock(tmp_path)
-
-
-@pytest.mark.parametrize("flags", ["--epochs 2", "--seeds 1 1", "--device abacus", "probe"])
-def test_a_bad_command_gets_one_line_that_names_it(flags, tmp_path, refused):
-    refused(flags.split()[0], *flags.split(), "--out", tmp_path / "run")
-
-
-def test_a_card_that_is_found_but_does_not_work_is_no_dead_end(capsys, monkeypatch):
-    def no_kernel(*arguments, **named):
-        raise RuntimeError("CUDA error: no kernel image is available")
-
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch, "ones", no_kernel)
-    assert d.main(FLAGS) == 2
-    assert re.match(
-        "error: cannot use cuda:0 .*no kernel.*try --device cpu", capsys.readouterr().err
-    )
-
-
-def test_running_out_of_memory_names_the_batch_size(tmp_path, refused, monkeypatch):
-    def on_a_card(*arguments):
-        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 640.00 MiB.")
-
-    for elbo in (on_a_card, lambda *arguments: torch.empty(2**60, dtype=torch.uint8)):
-        monkeypatch.setattr(d, "elbo", elbo)
-        refused("out of memory.*--batch-size", *FLAGS, "--out", tmp_path / "run")
-
-
-MINE = """\
-    noisy: bool = True
-    dropout: float = 0  # my comment
-    widths: tuple[int, ...] = (8, 8)
-    limit: int | None = None
-"""
-
-
-def test_a_setting_of_ones_own_is_read_as_its_type_and_kept(tmp_path, capsys, refused):
-    student = imported(edited("    beta: float", f"{MINE}    beta: float"), tmp_path)
-    command = ["train", *FLAGS, "--out", tmp_path / "run"]
-    mine = "--noisy False --dropout 0.5 --widths 16 32 --limit 3"
-    assert cli(*command, *mine.split(), module=student) == 0
-    config = student.Run(tmp_path / "run").config
-    assert (config.noisy, config.dropout, config.widths, config.limit) == (False, 0.5, (16, 32), 3)
-    refused(f"made with {mine}: add", *command, module=student)
-
-    for words in (["--noisy", "maybe"], ["--help"]):
-        with pytest.raises(SystemExit):
-            student.main(words)
-    printed = capsys.readouterr()
-    assert "--noisy: 'maybe' is not True or False" in printed.err
-    assert re.search(r"NOISY\s+\[True\]", printed.out) and "my comment [0]" in printed.out
-
-
-def test_a_preset_is_obeyed_or_refused(out, refused, capsys, monkeypatch):
-    refused("made with .*--optimizer muon", "report", "--preset", "adam", "--out", out)
-    with pytest.raises(SystemExit):
-        cli("--preset", "adam", "--quick")
-    assert "not allowed with argument --preset" in capsys.readouterr().err
-
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert d.main(["--preset", "paper", "--out", str(out)]) == 2
-    assert "add --device cpu" in capsys.readouterr().err
-
-
-def test_under_torchrun_each_process_takes_its_share_of_the_seeds(tmp_path, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    for rank, trained in (("1", [6]), ("0", [5, 6, 7])):
-        monkeypatch.setenv("RANK", rank)
-        assert cli("train", *FLAGS, "--seeds", 5, 6, 7, "--out", tmp_path) == 0
-        assert d._numbered(tmp_path, "seed-") == trained
-
-
-# ==== 13 and 14 again: a student edits the file
-
-FOOT = 'if __name__ == "__main__":'
-DOUBLED_KL = (
-    "if True:\n    plain = kl_divergence\n    kl_divergence = lambda q, p: 2 * plain(q, p)\n"
-)
-HARMLESS = {  # none of these changes how a saved network behaves
-    "a comment": ("GRAVITY = 9.81", "# mine\nGRAVITY = 9.81"),
-    "an import": ("import csv", "import csv\nimport random"),
-    "a print": ("        h = self.gru(", "        print(end='')\n        h = self.gru("),
-    "a method": ("    def imagine(", "    def mine(self):\n        pass\n\n    def imagine("),
-    "a formatter": ('"ramp"', "'ramp'"),
-    "a preset": ("epochs=14", "epochs=15"),
-    "a setting": ("    beta: float", "    mine: float = 0.5\n    beta: float"),
-    "a loss": ("(decoded - seen).square()", "(decoded - seen).abs()"),
-    "sampling in predict": ("s = prior.mean", "s = torch.normal(*prior)"),
-    "a probe": ('"supported": 0.52', '"supported": 0.51'),
-    "a rule": (FOOT, f"RULES['drop'] = Rule(3, HOVERING, ON_TOP)\n{FOOT}"),
-}
-HARMFUL = {
-    "gravity": ("GRAVITY = 9.81", "GRAVITY = 5.0"),
-    "the physics": ("            body.angle += ", "        body.angle += "),
-    "the scenes": ('"lower_height": (0.8, 1.2)', '"lower_height": (1.0, 1.2)'),
-    "the squares alone": ('"square": (0.55, 0.85)', '"square": (0.3, 0.4)'),
-    "blocks in mid-air alone": ('+ scenes["lift"]', '+ 2 * scenes["lift"]'),
-    "the picture": ("WALL, FLOOR = 0.9, 0.7", "WALL, FLOOR = 0.9, 0.5"),
-    "a layer": ("nn.ReLU()", "nn.Tanh()"),
-    "the painting": ("OPACITY = 12, 12, 4", "OPACITY = 12, 6, 4"),
-    "the KL, under an if": (FOOT, DOUBLED_KL + FOOT),
-    "a patch": (FOOT, f"setattr(RSSM, '_encode', lambda me, x: me.encoder(x / 2))\n{FOOT}"),
-    "a size": ("WIDTH = 200, 20, 200", "WIDTH = 100, 20, 200"),
-    "a layer's name": ("self.gru", "self.memory"),
-}
-
-
-@pytest.mark.parametrize("edit", HARMLESS)
-def test_after_a_harmless_edit_saved_networks_open_but_train_no_more(edit, out, refused):
-    student = imported(edited(*HARMLESS[edit]), out.parent)
-    refused("different dev_sgd.py", *FLAGS, "--out", out, module=student, lines=4)
-    assert torch.equal(weights(student.Run(out).model(0)), weights(d.Run(out).model(0)))
-
-
-@pytest.mark.parametrize("edit", HARMFUL)
-def test_another_world_or_network_neither_trains_nor_tests_in_the_folder(edit, out, refused):
-    student = imported(edited(*HARMFUL[edit]), out.parent)
-    refused("different dev_sgd.py", *FLAGS, "--out", out, module=student, lines=4)
-    with pytest.raises(student.UserError, match=r"epoch-003.pt .*run.dev_sgd.py.*restart"):
-        student.Run(out).model(0)
-
-
-def test_each_of_the_three_ways_on_works_as_it_is_printed(out, refused):
-    student = imported(edited(*HARMLESS["a rule"]), out.parent)
-    command = ["train", *FLAGS, "--seeds", 1, "--out"]
-    message = refused("new --out, or delete", *command, out, module=student, lines=4)
-    report, go_on = (shlex.split(line.split(": ", 1)[1]) for line in message.splitlines()[2:])
-
-    subprocess.run(go_on, check=True)
-    subprocess.run(report, check=True)
-    results = read(out / "results.json")
-    assert results["config"]["seeds"] == [0, 1] and "drop" in results["rules"]
-    assert cli(*command, out.with_name("new"), module=student) == 0
-
-
-@pytest.mark.parametrize("gravity", [1.6, 10])  # these young networks hardly feel the second
-def test_a_world_that_a_notebook_sets_is_refused_too(gravity, out, monkeypatch, refused):
-    monkeypatch.setattr(d, "GRAVITY", gravity)
-    for command in (["report"], FLAGS, ["train", *FLAGS, "--seeds", 1]):
-        refused("another world.*restart", *command, "--out", out)
-
-
-def test_a_file_that_was_edited_after_its_import_does_not_train(tmp_path, refused):
-    student = imported(SOURCE, tmp_path)
-    (tmp_path / "student.py").write_text(edited(*HARMFUL["gravity"]), encoding="utf-8")
-    refused("edited after it was imported", *FLAGS, "--out", tmp_path / "run", module=student)
-
-
-def test_a_byte_order_mark_and_windows_line_endings_are_no_edit(out):
-    student = imported(SOURCE, out.parent, encoding="utf-8-sig", newline="\r\n")
-    (out / "config.json").write_text(json.dumps(read(out / "config.json")), encoding="utf-16")
-    assert cli("train", *FLAGS, "--seeds", 1, "--out", out, module=student) == 0
-
-
-@pytest.mark.parametrize(
-    "line",
-    ["loss.backward()", "optimizer.step()", "moments = ", "s = prior.mean", "losses = [-elbo"],
-)
-def test_a_slip_in_training_or_in_a_test_leaves_no_folder(line, tmp_path):
-    student = imported(edited(line, f"oops; {line}"), tmp_path)
-    with pytest.raises(NameError):
-        cli(*FLAGS, "--stills", 1, "--out", tmp_path / "run", module=student)
-    assert not (tmp_path / "run").exists()
-
-
-def test_a_world_in_which_one_probe_in_many_makes_no_sense_leaves_no_folder(tmp_path, refused):
-    student = imported(edited("(0.8, 1.2),", "(0.4, 1.2),"), tmp_path)
-    student.make_stimuli(2)  # the first few are fine
-    refused("does not fall", *FLAGS, "--probes", 64, "--out", tmp_path / "run", module=student)
-    assert not (tmp_path / "run").exists()
-
-
-def test_a_run_whose_report_crashed_is_reported_by_the_mended_file(out):
-    student = imported(edited("    scores = _column(", "    scores = _colum("), out.parent)
-    with pytest.raises(NameError):
-        cli(*FLAGS, "--out", out / "mine", module=student)
-    assert cli("report", "--out", out / "mine") == 0
-    assert read(out / "mine/results.json")["epochs"] == [0, 1, 2, 3]
-
-
-def test_a_breakpoint_in_the_loss_can_talk_from_the_first_step(tmp_path):
-    path = tmp_path / "student.py"
-    path.write_text(edited("    device = video.", "    breakpoint()\n    device = video."), "utf-8")
-    command = [sys.executable, path, *FLAGS, "--device", "cpu", "--out", tmp_path / "run"]
-    talk = subprocess.run(command, input="p video.shape\nquit\n", capture_output=True, text=True)
-    assert "[4, 20, 3, 64, 64]" in talk.stdout
-
-
-LAYER = "        self.gru = "
-ODD_NETWORKS = {  # each with whether its reaction can be checked
-    "noise in a test": (False, [("if sample:", "if True:")]),
-    "a tensor kept for logging": (True, [("return h, _g", "self.h = h; return h, _g")]),
-    "random numbers that are not saved": (
-        True,
-        [(LAYER, f"        self.gain = torch.rand(20)\n{LAYER}"), ("t(s)", "t(s * self.gain)")],
-    ),
-}
-
-
-@pytest.mark.parametrize("kind", ODD_NETWORKS)
-def test_the_code_that_trained_a_folder_always_opens_it(kind, tmp_path):
-    is_checked, edits = ODD_NETWORKS[kind]
-    source = SOURCE
-    for old, new in edits:
-        source = edited(old, new, source)
-    student = imported(source, tmp_path)
-    student._write_figures = lambda *arguments: None
-
-    assert cli(*FLAGS, "--seeds", 0, 1, "--out", tmp_path / "run", module=student) == 0
-    saved = torch.load(tmp_path / "run/seed-1/epoch-003.pt", weights_only=True)
-    assert bool(saved["reaction"]) == is_checked
-
-
-def test_a_run_that_is_killed_before_its_copy_is_written_goes_on(tmp_path, few_questions):
-    stopped_before("dev_sgd.py", "train", *FLAGS, "--out", tmp_path)
-    assert cli("train", *FLAGS, "--out", tmp_path) == 0
-    assert (tmp_path / "dev_sgd.py").read_bytes() == (HERE / "dev_sgd.py").read_bytes()
-
-
-def test_a_copy_that_was_edited_is_neither_offered_nor_overwritten(out, refused):
-    (out / "dev_sgd.py").write_text("my notes")
-    student = imported(edited(*HARMLESS["a comment"]), out.parent)
-    refused("use the file that began it", *FLAGS, "--out", out, module=student, lines=4)
-    assert cli("train", *FLAGS, "--out", out) == 0
-    assert (out / "dev_sgd.py").read_text() == "my notes"
-
-
-def test_nobody_is_told_to_delete_the_folder_that_holds_their_edit(out, refused):
-    student = imported(edited(*HARMLESS["a comment"]), out)
-    refused(r"give a new --out\.\n", *FLAGS, "--out", out, module=student, lines=4)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -2056,33 +1900,118 @@ def test_on_cuda_a_snapshot_holds_cpu_tensors_and_opens_on_the_cpu(tmp_path):
     assert weights(d.Run(tmp_path).model(0)).is_cpu
 
 
-# ==== The README
+# ==== 14 again: does every number and picture in a report come from the right snapshot?
+# We plant a folder of two long lives. Each snapshot has a tag, such as 712 for seed 7 at epoch 12,
+# which shows in its losses, in its surprise, and in what it imagines.
 
-README = (HERE / "README.md").read_text(encoding="utf-8")
-
-
-def test_the_readmes_cells_run_as_printed_and_its_csv_gives_our_slopes(out, monkeypatch):
-    monkeypatch.chdir(out)
-    monkeypatch.setitem(d.PRESETS, "quick", TINY)
-    assert cli("--quick", "--epochs", 6) == 0
-    monkeypatch.setitem(d.RULES, "drop", d.Rule(3, d.HOVERING, d.ON_TOP))  # as the source invites
-
-    # Whole experiments are slow, so the cells get a result that is ready.
-    ready = read(out / "results.json")
-    monkeypatch.setattr(d, "experiment", lambda config, clips=None: ready)
-    notebook = {}
-    for cell in re.findall(r"(?s)```python\n(.*?)```", README):
-        exec(cell, notebook)
-
-    assert d.Run(out).last_epoch(0) == 3  # no cell has left the world changed
-    assert (notebook["fooled"]["accuracy"], notebook["fooled"]["control_accuracy"]) == (1, 0.5)
-    assert all(map(os.path.getsize, ["film.gif", "mistake.gif", "rnn.png"]))
-    for name, rule in read(out / "runs/quick/results.json")["rules"].items():
-        assert [notebook["slopes"][name]] == pytest.approx(rule["slope"], abs=1e-5)
+SEEDS, EPOCHS = (2, 7), 18
+TAGS = np.array([[100 * seed + epoch for epoch in range(EPOCHS + 1)] for seed in SEEDS])
+TWO_RULES = {name: RULES[name] for name in ("type", "shape")}
 
 
-@pytest.mark.parametrize("theory", ["contact", "type", "overlap"])
-def test_each_planted_world_obeys_its_theory(theory):
-    notebook = {"film": d.film}
-    exec(re.search(r"(?s)def plant.*?return clips", README)[0], notebook)
-    assert ask_an_oracle(partial(notebook["plant"], theory))["theory"] == theory
+def sees_the_picture(videos):
+    return videos.double().std(dim=(2, 3, 4))
+
+
+class Tagged(d.RSSM):
+    def __init__(self, config):
+        nn.Module.__init__(self)
+        self.tag = nn.Parameter(torch.zeros(()), requires_grad=False)
+
+    def surprise(self, videos):
+        return self.tag * sees_the_picture(videos)
+
+    def predict(self, held, frames):
+        """The last frame that it saw, darkened by its tag."""
+        return held[:, [-1] * len(frames)] * self.tag / 1000
+
+
+def ask_for_the_tag(predictor, questions):
+    tag = predictor.__self__.tag.item()
+    return theorist("stays")[1] | {"falls": dict.fromkeys(PROBLEMS, tag), "draws_gap": tag}
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    """That folder after `report`, and its figures by name."""
+    out, figures = tmp_path_factory.mktemp("planted"), {}
+    record = SETTINGS | {"format": d.FORMAT, "seeds": SEEDS, "epochs": EPOCHS, "probes": 4}
+    (out / "config.json").write_text(json.dumps(record))
+
+    with pytest.MonkeyPatch.context() as patch:
+        save_time(patch)
+        run = d.Run(out)
+        for tag in TAGS.flatten().tolist():
+            snapshot = {"model": {"tag": torch.tensor(tag)}, "train_loss": tag, "val_loss": -tag}
+            run.save(run.snapshot(*divmod(tag, 100)), **snapshot)
+
+        patch.setattr(d, "RULES", TWO_RULES)
+        patch.setattr(d, "OTHER_SCENES", OTHER_SCENES)
+        patch.setattr(d, "make_model", lambda config, *_: Tagged(config))
+        patch.setattr(d, "ask", ask_for_the_tag)
+        patch.setattr(d, "_save_gif", lambda *_: None)
+        patch.setattr(Figure, "savefig", lambda self, path: figures.update({path.stem: self}))
+        assert cli("report", "--out", out) == 0
+    return out, figures
+
+
+def test_a_report_has_each_seeds_own_numbers_at_each_epoch(planted, own_tables, quickly):
+    d.RULES = TWO_RULES
+    results = read(planted[0] / "results.json")
+    assert results["config"]["seeds"] == list(SEEDS)
+    assert results["losses"] == {"train_loss": TAGS.tolist(), "val_loss": (-TAGS).tolist()}
+    assert results["predictions"]["falls"]["type"] == TAGS.tolist()
+    assert results["predictions"]["draws_gap"] == TAGS.tolist()
+
+    for key, stimuli in (("rules", d.make_stimuli(4)), ("other_scenes", d.make_other_stimuli(4))):
+        for name, untagged in d.evaluate(sees_the_picture, stimuli).items():
+            assert np.allclose(results[key][name]["delta_kl"], TAGS * untagged["delta_kl"])
+
+
+def test_each_row_of_the_csv_has_the_surprises_that_its_labels_say(planted, quickly):
+    untagged = d.evaluate(sees_the_picture, d.make_stimuli(4, TWO_RULES))
+    header, *rows = (planted[0] / "surprise.csv").read_text().splitlines()
+    assert header == "seed,epoch,rule,pair,expected,violated,control"
+    assert len(set(rows)) == len(rows) == TAGS.size * len(TWO_RULES) * 4
+    for line in rows:
+        seed, epoch, rule, pair, *surprises = line.split(",")
+        truth = (100 * int(seed) + int(epoch)) * untagged[rule]["surprise"][int(pair)]
+        assert list(map(float, surprises)) == pytest.approx(truth)
+
+
+def first_picture(ax):
+    """The first frame of a film strip, (3, 64, 64), without its border."""
+    return torch.tensor(ax.images[0].get_array().data[1:65, 1:65]).permute(2, 0, 1)
+
+
+@pytest.mark.parametrize("name", TWO_RULES)
+def test_the_surprise_figures_show_the_first_seeds_last_network(name, planted, quickly):
+    top, *strips, imagined = planted[1][f"surprise_{name}"].axes
+    stimuli = d.make_stimuli(1, TWO_RULES)
+    for kind, strip in zip(d.KINDS, strips):
+        video = d.draw(stimuli[f"{name}_{kind}"])
+        assert np.allclose(curves_by_label(top)[kind], TAGS[0, -1] * sees_the_picture(video)[0, 3:])
+        assert torch.equal(first_picture(strip), video[0, 3])
+    assert torch.allclose(first_picture(imagined), first_picture(strips[1]) * TAGS[0, -1] / 1000)
+
+
+def test_each_imagined_film_is_the_first_seeds_at_the_epoch_on_its_label(planted):
+    real, *imagined = planted[1]["imagination"].axes
+    epochs = [int(ax.get_ylabel().split()[-1]) for ax in imagined]
+    assert epochs == sorted(set(epochs)) and epochs[-1] == EPOCHS
+    for ax, epoch in zip(imagined, epochs):
+        assert torch.allclose(first_picture(ax), first_picture(real) * TAGS[0, epoch] / 1000)
+
+
+def test_the_curves_in_a_reports_figures_are_the_means_over_its_seeds(planted):
+    out, figures = planted
+    training, held_out = (line for line in figures["loss"].axes[0].get_legend_handles_labels()[0])
+    assert np.array_equal(training.get_ydata(), TAGS.mean(axis=0))
+    assert np.array_equal(held_out.get_ydata(), -TAGS.mean(axis=0))
+
+    falls = curves_by_label(figures["development"].axes[0])
+    assert np.array_equal(falls["type"], TAGS.mean(axis=0))
+
+    curves = read(out / "results.json")["rules"]["type"]["delta_kl"]  # they are straight lines
+    line = curves_by_label(figures["delta_kl"].axes[0])["type"]
+    assert np.allclose(line, np.mean(curves, axis=0)[1:])

@@ -4,11 +4,11 @@ The releases come from git's history. Set OMP_NUM_THREADS=1, so that all version
 """
 
 import contextlib
-import copy
 import importlib
 import io
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -23,9 +23,18 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 import dev_sgd as new  # noqa: E402
+from test_dev_sgd import contents, remembering  # noqa: E402
 
 # By the format of their folders.
-RELEASES = {1: "a1ec7f5", 2: "f90484c", 3: "73d0b21", 4: "9258ed6", 5: "97d480a", 6: "6eb08dc"}
+RELEASES = {
+    1: "a1ec7f5",
+    2: "f90484c",
+    3: "73d0b21",
+    4: "9258ed6",
+    5: "97d480a",
+    6: "6eb08dc",
+    7: "160a9cf",
+}
 TINY = "--quick --train-size 4 --batch-size 2 --val-size 2 --probes 2 --device cpu".split()
 
 
@@ -44,20 +53,8 @@ def run(module: Any, *arguments: Any, status: int = 0) -> str:
 
 def save_time(module: Any) -> None:
     """The commands here film the same few scenes again and again, so the poses are kept."""
-    simulate, seen = module.simulate, {}
-
-    def remembered(scenes: np.ndarray, *more: Any, **named: Any) -> Any:
-        key = scenes.tobytes(), repr([more, named]), module.GRAVITY
-        if key not in seen:
-            seen[key] = simulate(scenes, *more, **named)
-        return copy.deepcopy(seen[key])
-
-    module.simulate = remembered
+    module.simulate = remembering(module)
     module._SCENES_PER_PROBLEM = 4
-
-
-def contents(folder: Path) -> dict[Path, bytes]:
-    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
 
 
 def surprises(folder: Path) -> np.ndarray:
@@ -78,7 +75,7 @@ def a_finished_folder(old: Any, folder: Path) -> None:
     assert contents(folder) == before, "opening a folder wrote to it"
 
     # Early releases rounded videos to 8 bits, which moves a young network's surprise a little.
-    run(new, "report", "--device", "cpu", "--out", folder)
+    assert "Another dev_sgd.py" in run(new, "report", "--device", "cpu", "--out", folder)
     assert np.allclose(surprises(folder), table, rtol=0.01, atol=0.03)
 
     after = contents(folder)
@@ -87,6 +84,10 @@ def a_finished_folder(old: Any, folder: Path) -> None:
         data in after.values() for path, data in before.items() if "figures" not in path.parts
     )
     assert after[folder / "config.json"] == before[folder / "config.json"]
+
+    if old.FORMAT >= 7:  # its snapshots have a reaction, and stay checked
+        with mock.patch.object(new, "GRAVITY", 5.0):
+            assert "another world" in run(new, "report", "--out", folder, status=2)
 
 
 def a_killed_folder(old: Any, folder: Path) -> None:
@@ -104,11 +105,15 @@ def a_killed_folder(old: Any, folder: Path) -> None:
 
     before = contents(folder)
     refusal = run(new, *command, status=2)
-    assert f"from release {old.__version__}" in refusal and "copy" not in refusal, refusal
     assert contents(folder) == before
-
     assert "to epoch 4 of 5" in run(new, "report", "--device", "cpu", "--out", folder)
-    run(old, *command)
+
+    if old.FORMAT < 7:
+        assert f"from release {old.__version__}" in refusal and "copy" not in refusal, refusal
+        run(old, *command)
+    else:
+        printed = refusal.splitlines()[-1].split(": ", 1)[1]
+        subprocess.run(shlex.split(printed), check=True, stdout=subprocess.DEVNULL)
     assert new.Run(folder).last_epoch(0) == 5
 
 
@@ -126,7 +131,7 @@ def the_released_readme() -> None:
     """Its cells as they were printed, with a tiny network's life in place of a quick one."""
     sizes = {"train_size": 4, "batch_size": 2, "val_size": 2, "probes": 2, "epochs": 3}
     run(new, *TINY, "--epochs", 6)
-    cells = re.findall(r"```python\n(.*?)```", released(RELEASES[6], "README.md"), re.DOTALL)
+    cells = re.findall(r"```python\n(.*?)```", released(RELEASES[7], "README.md"), re.DOTALL)
     assert len(cells) == 10
 
     notebook: dict[str, Any] = {}

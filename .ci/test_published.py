@@ -1,0 +1,141 @@
+"""The released file's tables, settings and README are as published. A fork may well change them."""
+
+import itertools
+import os
+import re
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from student import ROOT, SOURCE, imported
+
+import dev_sgd as d
+import test_dev_sgd as tests
+from test_dev_sgd import TINY, ask_an_oracle, centroid_and_inertia, cli, expects_fall, outline, read
+
+README = (ROOT / "README.md").read_text(encoding="utf-8")
+
+# ==== The file
+
+
+def test_part_one_is_a_program_by_itself(tmp_path, quickly):
+    paper = imported(SOURCE[: SOURCE.index("# Part II")], tmp_path)
+    config = replace(TINY, seeds=(4,), stills=1)
+    slopes = paper.replicate(paper.Config(**vars(config)), 4, "cpu")
+    for name, rule in d.experiment(config, "cpu")["rules"].items():
+        assert [slopes[name]] == rule["slope"]
+
+
+def test_the_files_tables_are_those_that_the_tests_bring_and_check():
+    assert list(d.RULES.items()) == list(tests.RULES.items())
+    assert list(d.PROBLEMS.items()) == list(tests.PROBLEMS.items())
+    assert d.OTHER_SCENES == tests.OTHER_SCENES
+    assert {name: set(falls) for name, falls in d.THEORIES.items()} == {
+        name: set(falls) for name, falls in tests.THEORIES.items()
+    }
+    assert vars(d.Config()).keys() == tests.SETTINGS.keys()
+
+
+def test_the_constants_are_those_of_the_published_runs():
+    assert (d.GRAVITY, d.FRAME_TIME, d.FRICTION, d.FRAMES, d.RELEASE) == (9.81, 0.07, 0.7, 20, 4)
+    assert (d.H_SIZE, d.S_SIZE, d.MIN_STD, d.WALL) == (200, 20, 0.01, 0.9)
+    assert (d.MOMENTUM, d.WARM_UP, d.MAX_GRADIENT) == (0.95, 0.2, 1000)
+    assert isinstance(d._mlp(1, 2, 3)[1], torch.nn.SiLU)
+
+
+def test_the_papers_learning_rate_falls_tenfold_every_50_epochs():
+    paper = d.PRESETS["paper"]
+    rates = [paper.lr * d._schedule(paper, epochs) for epochs in (49.9, 50, 199.9)]
+    assert rates == pytest.approx([1e-3, 1e-4, 1e-6])
+
+
+@pytest.mark.parametrize(
+    "preset, kind, settings",
+    [
+        ("paper", torch.optim.Adam, {"lr": 1e-3, "betas": (0.9, 0.999)}),
+        ("adam", torch.optim.Adam, {"lr": 2e-3, "betas": (0.9, 0.95)}),
+        ("sgd", torch.optim.SGD, {"lr": 1e-4, "momentum": 0.9}),
+        ("default", d.Muon, {"lr": 4e-3}),
+    ],
+)
+def test_each_preset_has_the_optimiser_that_the_readme_says(preset, kind, settings, model):
+    optimizer = d.make_optimizer(model, d.PRESETS[preset])
+    assert type(optimizer) is kind and settings.items() <= optimizer.defaults.items()
+
+
+def test_the_residual_networks_have_the_papers_layers():
+    model = d.make_model(d.PRESETS["paper"], device="cpu")
+    shapes = []
+    for block in model.modules():
+        if isinstance(block, d._Residual):
+            block.register_forward_hook(lambda layer, inputs, out: shapes.append(out.shape[1:3]))
+    assert model.encoder(torch.zeros(1, 3, 64, 64)).shape == (1, 512)
+    assert model.decoder(torch.zeros(1, 220)).shape == (1, 3, 64, 64)
+
+    stages = [(64, 32), (128, 16), (128, 8), (256, 4), (256, 2)]  # channels, and pixels across
+    assert shapes == [stage for stage in stages + stages[::-1] for _ in range(2)]
+
+
+@pytest.mark.parametrize("earlier, name", list(itertools.pairwise(["stays", *d.RULES])))
+def test_each_other_scene_falls_though_the_rule_before_would_let_it_stay(earlier, name):
+    scenes = d.sample_scenes(100, 0, d.RULES[name].test | d.OTHER_SCENES[name])
+    assert d._falls(d.film(scenes)).all() and expects_fall(name, scenes).all()
+    assert not expects_fall(earlier, scenes).any()
+
+
+@pytest.mark.parametrize("name", d.RULES)
+def test_each_other_scene_lies_within_the_training_ranges(name):
+    kind = {"contact": d.FLOATING, "type": d.TOUCHING}.get(name, {})
+    for key, limits in d.OTHER_SCENES[name].items():
+        lowest, highest = (d.RANGES | kind)[key]
+        assert lowest <= np.min(limits) <= np.max(limits) <= highest
+
+
+@pytest.mark.parametrize("name", ["shape", "balanced"])
+def test_the_deciding_problems_lie_halfway_between_the_two_theories(name):
+    scenes = d.sample_scenes(100, 0, d.PROBLEMS[name] | {"side": 1})
+    centres = np.array([centroid_and_inertia(outline(scene))[0].real for scene in scenes])
+    from_the_truth = centres - scenes["lower_width"] / 2
+    from_overlap = (scenes["supported"] - 0.5) * scenes["base"]
+    assert from_the_truth.mean() == pytest.approx(from_overlap.mean(), rel=0.15)
+    assert min(abs(from_the_truth).min(), abs(from_overlap).min()) > 1 / 16  # a pixel
+
+
+# ==== The README
+
+
+def test_the_readme_quotes_the_summarys_own_ending():
+    (quoted,) = re.findall(r"(?s)```text\n(Training worked.*?)\n```", README)
+    life = tests.pupil([3, 3, 9, 9])
+    ending = d._conclusion(d.analyse([life], [tests.theorist("shape")], [life]))
+    assert re.sub(r"\d(\sof)", r"0\1", quoted) == re.sub(r"\d(\sof)", r"0\1", ending)
+
+
+def test_the_readmes_cells_run_as_printed_and_its_csv_gives_our_slopes(out, monkeypatch):
+    monkeypatch.chdir(out)
+    monkeypatch.setitem(d.PRESETS, "quick", TINY)
+    assert cli("--quick", "--epochs", 6) == 0
+    monkeypatch.setitem(d.RULES, "drop", d.Rule(3, d.HOVERING, d.ON_TOP))  # as the source invites
+
+    # Whole experiments are slow, so the cells get a result that is ready.
+    ready = read(out / "results.json")
+    monkeypatch.setattr(d, "experiment", lambda config, clips=None: ready)
+    monkeypatch.setitem(d.PRESETS, "sgd", replace(TINY, stills=1))
+    notebook = {}
+    for cell in re.findall(r"(?s)```python\n(.*?)```", README):
+        exec(cell.replace("epochs=60", "epochs=3"), notebook)
+
+    assert d.Run(out).last_epoch(0) == 3  # no cell has left the world changed
+    assert (notebook["fooled"]["accuracy"], notebook["fooled"]["control_accuracy"]) == (1, 0.5)
+    assert all(map(os.path.getsize, ["film.gif", "mistake.gif", "rnn.png"]))
+    for name, rule in read(out / "runs/quick/results.json")["rules"].items():
+        assert [notebook["slopes"][name]] == pytest.approx(rule["slope"], abs=1e-5)
+
+
+@pytest.mark.parametrize("theory", ["contact", "type", "overlap"])
+def test_each_planted_world_obeys_its_theory(theory):
+    notebook = {"film": d.film}
+    exec(re.search(r"(?s)def plant.*?return clips", README)[0], notebook)
+    assert ask_an_oracle(partial(notebook["plant"], theory))["theory"] == theory
