@@ -96,6 +96,13 @@ def own_tables(monkeypatch):
     monkeypatch.setattr(d, "THEORIES", THEORIES.copy())
 
 
+@pytest.fixture
+def on_earth(monkeypatch):
+    """For a test that needs blocks to fall just as they do in the released file."""
+    monkeypatch.setattr(d, "GRAVITY", 9.81)
+    monkeypatch.setattr(d, "FRAME_TIME", 0.07)
+
+
 def remembering(module):
     """Its `simulate`, but it works out the same scenes, under the same constants, only once."""
     simulate, seen = module.simulate, {}
@@ -385,7 +392,7 @@ def upper_coverage(clips):
     return (white - black)[:, :, 0].numpy()
 
 
-def test_the_drawn_area_is_the_true_area_at_every_angle():
+def test_the_drawn_area_is_the_true_area_at_every_angle(on_earth):
     scenes = d.sample_scenes(16, 4, {"supported": (0.1, 0.3)})
     area = scenes["base"] * scenes["foot"] + scenes["column"] * (scenes["height"] - scenes["foot"])
     in_pixels = area * (16 * scenes["zoom"]) ** 2
@@ -1324,8 +1331,10 @@ def test_a_planted_theory_comes_out_as_planted(theory, blur, own_tables):
     "world",
     [{"GRAVITY": 1.6, "FRAMES": 40}, {"FRAMES": 16, "RELEASE": 2}, {"FRAMES": 20, "RELEASE": 8}],
 )
-def test_what_a_notebook_sets_is_read_when_it_is_used(world, model, video, monkeypatch, own_tables):
-    for name, value in ({"GRAVITY": 9.81, "FRAME_TIME": 0.07} | world).items():
+def test_what_a_notebook_sets_is_read_when_it_is_used(
+    world, model, video, monkeypatch, own_tables, on_earth
+):
+    for name, value in world.items():
         monkeypatch.setattr(d, name, value)
     assert ask_an_oracle(d.film)["theory"] == "shape"  # the simulator itself
     assert model.predict(video[:1, :2]).shape[1] == d.FRAMES

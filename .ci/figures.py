@@ -1,10 +1,12 @@
 """Make figures/ again. Run by hand from the project's root:
 
-    python .ci/figures.py [default] [adam] [stacks] [sgd] [planted] [plots] [comparison] [scenes]
+    python .ci/figures.py [default] [adam] [stacks] [sgd] [planted] [seeing]
+                          [plots] [comparison] [falls] [scenes]
 
 With no argument it does them all, which takes most of a day on two cores. A stopped run goes on
-from runs/. The planted worlds are kept there as they finish: delete runs/planted after an edit.
-The last three train nothing: they take seconds, and draw from the results that are in figures/.
+from runs/. The networks of `planted` and `seeing` leave their results there as they finish: delete
+those two folders after an edit. Those of the second line train nothing: they take seconds, and draw
+from the results that are in figures/.
 """
 
 import json
@@ -12,7 +14,8 @@ import multiprocessing
 import re
 import shutil
 import sys
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +32,7 @@ RUNS = {  # name: file in figures/, title, command line
     "stacks": ("results_stacks.json", "Adam, stacks only", "all --preset adam --stacks 1"),
 }
 PLANTED = [(world, seed) for world in ("contact", "type", "overlap") for seed in range(3)]
+SEEING = [(stills, seed) for seed in range(5, 10) for stills in (True, False)]
 REASONS = {
     "contact": "it touches nothing",
     "type": "it touches only a side",
@@ -54,14 +58,20 @@ def run(name: str) -> None:
             shutil.copy(picture, "figures")
 
 
+def from_the_readme(pattern: str) -> dict[str, Any]:
+    """The names that this stretch of an exercise defines, when it is run as it is printed."""
+    notebook = dict(vars(d))
+    exec(
+        re.findall(pattern, Path("README.md").read_text(encoding="utf-8"), re.S | re.M)[0], notebook
+    )
+    return notebook
+
+
 def train_in_a_planted_world(world: str, seed: int) -> d.Results:
     """The README's exercise as it is printed there, under the default preset."""
     path = Path("runs", "planted", f"{world}-{seed}.json")
     if not path.exists():
-        readme = Path("README.md").read_text(encoding="utf-8")
-        notebook = dict(vars(d))
-        exec(re.findall(r"^def plant.*?return clips$", readme, re.S | re.M)[0], notebook)
-
+        notebook = from_the_readme(r"^def plant.*?return clips$")
         config = replace(d.PRESETS["default"], seeds=(seed,), probes=1)  # probes change no training
         clips = notebook["plant"](world, d.training_scenes(config))
         d._write(path, d._json(d.experiment(config, clips=clips)))
@@ -73,11 +83,37 @@ def train_in_a_planted_world(world: str, seed: int) -> d.Results:
     return {"version": version, "world": world, "seed": seed, "theory": theory, "falls": falls}
 
 
-def planted() -> None:
-    Path("runs", "planted").mkdir(parents=True, exist_ok=True)
+def train_with_or_without_stills(stills: bool, seed: int) -> d.Results:
+    """The README's exercise "Let it see first", as it is printed there."""
+    path = Path("runs", "seeing", f"{'stills' if stills else 'none'}-{seed}.json")
+    if not path.exists():
+        notebook = from_the_readme(r"^def imagined_falls.*?^steady = .*?$")
+        config = replace(notebook["steady"], seeds=(seed,))
+        if not stills:
+            config = replace(config, stills=0)
+
+        row = {"version": d.__version__, "config": asdict(config)}
+        for scenes, life in notebook["imagined_falls"](config, seed).items():
+            falls = {name: [answer["falls"][name] for answer in life] for name in d.PROBLEMS}
+            keys = "draws_block", "draws_gap", "theory"
+            row[scenes] = {"falls": falls} | {key: [each[key] for each in life] for key in keys}
+        d._write(path, d._json(row))
+    return json.loads(path.read_bytes())
+
+
+def train_all(name: str, train: Callable[..., d.Results], cases: list[tuple]) -> None:
+    """A process for each core."""
+    Path("runs", name).mkdir(parents=True, exist_ok=True)
     with multiprocessing.get_context("spawn").Pool() as pool:
-        rows = pool.starmap(train_in_a_planted_world, PLANTED, chunksize=1)
-    publish("results_planted.json", rows)
+        publish(f"results_{name}.json", pool.starmap(train, cases, chunksize=1))
+
+
+def planted() -> None:
+    train_all("planted", train_in_a_planted_world, PLANTED)
+
+
+def seeing() -> None:
+    train_all("seeing", train_with_or_without_stills, SEEING)
 
 
 @d._our_style()
@@ -150,6 +186,40 @@ def problem_key(figure: Any, truth: dict[str, float]) -> None:
 
 
 @d._our_style()
+def falls() -> None:
+    """The falls that the networks of `seeing` imagine, with and without stills."""
+    lives = json.loads(Path("figures/results_seeing.json").read_bytes())
+    figure, rows = plt.subplots(2, 2, sharex=True, sharey=True, figsize=(10.5, 6))
+    for axes, scenes in zip(rows, ("usual", "other")):
+        for ax, stills in zip(axes, (True, False)):
+            arm = [life[scenes] for life in lives if bool(life["config"]["stills"]) == stills]
+            seeing_panel(ax, arm)
+            ax.set_title(f"{'After' if stills else 'Without'} stills: {scenes} scenes")
+        axes[0].set_ylabel("share of scenes in which\nit imagines a fall")
+
+    for ax in rows[-1]:
+        ax.set_xlabel("epoch of moving clips")
+    title = f"Means of {len(arm)} networks.\nOne that draws no\nblock counts as 0.\n"
+    handles, labels = rows[0, 0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside right center", title=title, frameon=False)
+    figure.savefig("figures/seeing.png")
+
+
+def seeing_panel(ax: Any, arm: list[d.Results]) -> None:
+    drawn = np.array([life["draws_block"] for life in arm])
+    for name, colour in zip(d.PROBLEMS, d._COLOURS):
+        shares = np.mean(drawn * [life["falls"][name] for life in arm], axis=0)
+        if name in d.THEORIES["shape"]:
+            ax.plot(shares, color=colour, label=name)
+        else:
+            label = f"{name} (false alarm)"
+            ax.plot(shares, "--", color=colour, alpha=0.5, linewidth=1, zorder=1, label=label)
+    ax.fill_between(range(len(shares)), 1 - drawn.mean(axis=0), color="0.9", label="no block drawn")
+    ax.axhline(d.PASS, color="gray", linestyle=":", linewidth=1, label="pass mark")
+    ax.set(xlim=(0, len(shares) - 1), ylim=(-0.03, 1.03))
+
+
+@d._our_style()
 def scenes() -> None:
     """For the README's first screen: a probe of each rule, with where its block goes."""
     figure, axes = plt.subplots(1, len(d.RULES), figsize=(10, 2.9))
@@ -168,7 +238,7 @@ def scenes() -> None:
 
 
 if __name__ == "__main__":
-    others = {"planted": planted, "plots": plots, "comparison": comparison, "scenes": scenes}
+    others = {job.__name__: job for job in (planted, seeing, plots, comparison, falls, scenes)}
     if not set(sys.argv[1:]) <= {*RUNS, *others}:
         sys.exit(__doc__)
     for name in sys.argv[1:] or [*RUNS, *others]:
