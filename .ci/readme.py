@@ -6,7 +6,7 @@ The tables quote what `summarise` prints. Any line that the README lacks is prin
 import itertools
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ sys.path.insert(0, str(ROOT))
 import dev_sgd as d  # noqa: E402
 
 PAPER_ERRORS = {"contact": 0.024, "type": 0.017, "overlap": 0.011, "shape": 0.007}
+EARLY, LATE = ["contact", "type"], ["overlap", "shape"]
+SCENES = "usual", "other"
 
 
 def read(name: str) -> Any:
@@ -31,7 +33,10 @@ def table(runs: list[d.Results], key: str, with_paper: bool) -> Iterator[str]:
     def paper(cell: str) -> list[str]:
         return [cell] if with_paper else []
 
-    found = [{name: d._findings(name, rule) for name, rule in run[key].items()} for run in runs]
+    found = []
+    for run in runs:
+        networks = d._network_names(run)
+        found.append({name: d._findings(name, rule, networks) for name, rule in run[key].items()})
     for name, slope in d.PAPER_SLOPES.items():
         ours = [f"{rules[name]['slope']}±{rules[name]['+/-']}" for rules in found]
         yield row(f"Slope of {name}", *paper(f"{slope:.3f}±{PAPER_ERRORS[name]}"), *ours)
@@ -56,24 +61,22 @@ def longest_streak(yes: Any) -> int:
     return max(len(list(epochs)) * bool(is_yes) for is_yes, epochs in itertools.groupby(yes))
 
 
-def fits_without_hovering(predictions: d.Results, theory: str, tolerance: float) -> d.Array:
-    """(seeds, epochs): does the theory fit the other six problems?"""
-    fits = np.array(predictions["draws_block"])
-    for name in d.PROBLEMS.keys() - {"hovering"}:
-        says = name in d.THEORIES[theory]
-        fits &= abs(np.array(predictions["falls"][name]) - says) <= tolerance
-    return fits
-
-
 def slopes(runs: list[d.Results], stacks: d.Results) -> Iterator[str]:
     yield from table([*runs, stacks], "rules", with_paper=True)
     yield from table(runs, "other_scenes", with_paper=False)
 
-    claims = d._EARLY_FIRST, d._SLOPES_IN_ORDER
-    early, in_order = (total(runs, "rules", claim) for claim in claims)
-    yield f"all {early} networks learn the two early rules first, and {in_order} have slopes"
-    early, in_order = (total(runs, "other_scenes", claim) for claim in claims)
-    yield f"those counts are {early} and {in_order}"
+    n = sum(len(run["config"]["seeds"]) for run in runs)
+    early, in_order = (total(runs, "rules", c) for c in (d._EARLY_FIRST, d._SLOPES_IN_ORDER))
+    assert early == n and total(runs, "other_scenes", d._SLOPES_IN_ORDER) == 0
+    yield f"We trained {n} such networks"
+    yield f"All {n} learn the two early rules before the two late ones, and {in_order} have slopes"
+    yield f"{total(runs, 'other_scenes', d._EARLY_FIRST)} of the {n} still learn the early rules"
+    yield f"coarse order holds in {early} of the {n}"
+
+    onsets = [np.array([d._onsets(rule) for rule in run["rules"].values()]) for run in runs]
+    muon, adam, sgd = ((each[:-1] < each[1:]).all(axis=0).sum() for each in onsets)
+    assert muon == sgd == 0 and (onsets[0][0] == onsets[0][1]).all()
+    yield f"onsets holds in {adam} of the {n}, all under Adam"
 
     assert not any(stacks["rules"]["type"]["learned"])
     yield f"comes back in {total([stacks], 'rules', d._SLOPES_IN_ORDER)} of 5"
@@ -90,38 +93,95 @@ def slope_against_height(run: d.Results) -> float:
     return np.corrcoef(slopes, heights)[0, 1]
 
 
-def hovering_comes_last(predictions: d.Results, seed: int) -> bool:
-    """A fall is dated like an onset: by the share imagined, in snapshots that draw the block."""
-    dates = {}
-    for name in d.THEORIES["shape"]:
-        falls = np.multiply(predictions["falls"][name][seed], predictions["draws_block"][seed])
-        onset = d._onset(falls)
-        dates[name] = np.inf if onset is None else onset
-    return dates.pop("hovering") > max(dates.values())
+def lives_of(run: d.Results) -> list[d.Results]:
+    """Each network's predictions, in the form that results_seeing.json has."""
+    found = run["predictions"]
+    lives = []
+    for i, theory in enumerate(found["theory"]):
+        falls = {name: curves[i] for name, curves in found["falls"].items()}
+        lives.append({"falls": falls, "draws_block": found["draws_block"][i], "theory": theory})
+    return lives
 
 
-def near_a_stage(predictions: d.Results, tolerance: float) -> int:
-    """How many networks hold a stage for long enough, if the hovering block is left out?"""
-    fits = [fits_without_hovering(predictions, stage, tolerance) for stage in d.STAGES]
-    return sum(max(map(longest_streak, seed)) >= d.STREAK for seed in zip(*fits))
+def arm(stills: bool, scenes: str) -> list[d.Results]:
+    return [life[scenes] for life in read("_seeing") if bool(life["config"]["stills"]) == stills]
+
+
+def shares(life: d.Results, name: str) -> d.Array:
+    """Of falls imagined, by epoch. A snapshot that draws no block imagines none."""
+    return np.multiply(life["falls"][name], life["draws_block"])
+
+
+def dates(lives: list[d.Results], names: Iterable[str]) -> d.Array:
+    """(falls, networks). A fall is dated like an onset, and "never" comes last."""
+    onsets = [[d._onset(shares(life, name)) for life in lives] for name in names]
+    return np.array([d._onsets({"onset": each}) for each in onsets])
+
+
+def early_first(lives: list[d.Results]) -> d.Array:
+    return dates(lives, EARLY).max(axis=0) < dates(lives, LATE).min(axis=0)
+
+
+def medians(lives: list[d.Results], names: Iterable[str]) -> str:
+    middle = np.median(dates(lives, names), axis=1)
+    return ", ".join(f"{onset:g}".replace("inf", "never") for onset in middle)
+
+
+def seeing_table() -> Iterator[str]:
+    arms = [{scenes: arm(stills, scenes) for scenes in SCENES} for stills in (True, False)]
+    for scenes in SCENES:
+        counts = [d._count(early_first(each[scenes])) for each in arms]
+        yield row(f"Early falls first, in the {scenes} scenes", *counts)
+        onsets = [medians(each[scenes], EARLY + LATE) for each in arms]
+        yield row(f"Median onsets of the four, {scenes} scenes", *onsets)
+
+    both = [d._count(early_first(each["usual"]) & early_first(each["other"])) for each in arms]
+    yield row("Early falls first, in both", *both)
+    yield row("Median onset of hovering", *(medians(each["usual"], ["hovering"]) for each in arms))
+
+
+def seeing_text(runs: list[d.Results]) -> Iterator[str]:
+    stills, none = arm(True, "usual"), arm(False, "usual")
+    wide, narrow = (
+        dates(a, LATE).min(axis=0) - dates(a, EARLY).max(axis=0) for a in (stills, none)
+    )
+    yield f"by {span(wide.astype(int))} epochs after stills"
+    yield f"by at most {narrow.max():g} without"
+
+    both_sets = stills + arm(True, "other")
+    begun = [list(shares(life, n) >= 0.25).index(True) for life in both_sets for n in EARLY + LATE]
+    yield f"a quarter of scenes by epoch {max(begun)}"
+
+    contact, type_of_contact = dates(both_sets, EARLY)
+    assert (type_of_contact <= contact).all()
+    lags = dates(stills, ["hovering"])[0] > dates(stills, EARLY).max(axis=0)
+    yield f"{sum(lags)} of the {len(lags)} networks learn it after both early falls"
+
+    gaps = d._onsets({"onset": [d._onset(np.array(life["draws_gap"])) for life in none]})
+    yield f"none reliably draws the gap under that block before epoch {gaps.min():g}"
+
+    assert [bool(run["config"]["stills"]) for run in runs] == [False, False, True]
+    muon, adam, sgd = (sum(early_first(lives_of(run))) for run in runs)
+    yield f"{sgd} of its 5 networks do, against {muon} under Muon and {adam} under Adam"
+
+
+def fits(life: d.Results, theory: str, tolerance: float) -> d.Array:
+    """By epoch. The results are rounded to four digits."""
+    misses = [abs(np.array(life["falls"][n]) - (n in d.THEORIES[theory])) for n in d.PROBLEMS]
+    return (np.max(misses, axis=0) <= tolerance + 1e-4) & life["draws_block"]
 
 
 def stages(runs: list[d.Results]) -> Iterator[str]:
-    everyone = [run["predictions"] for run in runs]
-    last = blind = 0
-    for predictions in everyone:
-        assert not set(d.STAGES) & set(itertools.chain(*predictions["theory"]))
-        all_six = fits_without_hovering(predictions, "shape", d.TOLERANCE)
-        for seed, gaps in enumerate(predictions["draws_gap"]):
-            last += hovering_comes_last(predictions, seed)
-            blind += gaps[list(all_six[seed]).index(True)] <= 0.5
-    yield f"for {last} of 15, the last fall"
-    yield f"{blind} of the 15 still draw"
+    everyone = [life for run in runs for life in lives_of(run)]
+    everyone += [life[scenes] for life in read("_seeing") for scenes in SCENES]
+    assert not any(set(d.STAGES) & set(life["theory"]) for life in everyone)
 
-    assert [near_a_stage(predictions, d.TOLERANCE) for predictions in everyone] == [0, 0, 0]
-    muon, adam, sgd = (near_a_stage(predictions, 1 / 3) for predictions in everyone)
-    assert muon == adam == 0
-    yield f"{sgd} of the SGD networks come near a stage"
+    streaks = np.array([longest_streak(fits(life, "type", 1 / 3)) for life in arm(True, "usual")])
+    yield f'all {sum(streaks > 0)} networks in the column "After stills"'
+    yield f"{sum(streaks >= d.STREAK)} of them for three epochs in a row"
+
+    middle = sum("middle" in life["theory"] for run in runs[:3] for life in lives_of(run))
+    yield f"{middle} of the 15 Muon, Adam and SGD networks"
 
     planted = read("_planted")
     ended = sum(life["theory"][-1] == life["world"] for life in planted)
@@ -135,6 +195,7 @@ def stages(runs: list[d.Results]) -> Iterator[str]:
 if __name__ == "__main__":
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     runs = [read(""), read("_adam"), read("_sgd")]  # "the 15", which saw floating blocks
-    claims = [*slopes(runs, read("_stacks")), *stages(runs)]
+    stacks = read("_stacks")
+    claims = [*slopes(runs, stacks), *seeing_table(), *seeing_text(runs), *stages([*runs, stacks])]
     missing = [claim for claim in claims if claim not in readme]
     sys.exit("\n".join(["README.md should say:", *missing]) if missing else 0)
