@@ -1886,7 +1886,7 @@ def _column(table: Table, key: str) -> list[list]:
 
 
 def _plain(data: Any) -> Any:
-    """The same data as strict JSON wants it: lists for arrays, None for NaN, else text."""
+    """The same data as strict JSON wants it: an array as a list, NaN as None, a Path as text."""
     text = json.dumps(data, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
     return json.loads(text, parse_constant=lambda _: None)
 
@@ -2328,6 +2328,7 @@ def _strip(ax: Axes, video: Tensor, label: str) -> None:
 FORMAT = 8
 _OLD_DEFAULTS = {"recipe": "plain", "stills": 0, "hovering": 0}  # before formats 2, 3 and 4
 _LOSSES = ("train_loss", "val_loss")
+_TRIES = 20  # before we refuse: noise that is rare may have gone unnoticed when the run began
 _FILE = Path(__file__).resolve()
 _SOURCE = _FILE.read_bytes()  # as it was when imported
 
@@ -2344,7 +2345,7 @@ class Run:
             record = json.loads(path.read_bytes())
             _require("free_nats" in record, "it is another program's")
             _require(record["format"] <= FORMAT, "its format is newer than this dev_sgd.py")
-            self.written = record  # by the file that began the run
+            self.written = record  # without the defaults, which the next line adds
             self.record = asdict(Config()) | _OLD_DEFAULTS | record  # a new setting has its default
             self.config = Config(**_with_tuples({k: self.record[k] for k in asdict(Config())}))
         except (ValueError, TypeError, KeyError) as error:
@@ -2372,7 +2373,9 @@ class Run:
                 raise UserError(message) from None
 
             # Another kind of CPU moves a reaction by under a millionth, and an edit by far more.
-            is_same = _repeats(saved.get("reaction"), lambda: _reaction(model, self.clips), 1e-3)
+            takes = (_fixed_clips() if again else self.clips for again in range(_TRIES))
+            tries = (_reaction(model, clips) for clips in takes)
+            is_same = _repeats(saved.get("reaction"), tries, tolerance=1e-3)
         _require(is_same, f"{path} is from another world or network than this. {advice}")
         return model
 
@@ -2460,7 +2463,7 @@ def _quoted(words: Sequence[Any]) -> str:
 
 
 def _command(*words: Any) -> str:
-    """A line that runs our own Python. PowerShell would not run its path, if that needs quotes."""
+    """A line that runs our own Python: by name if it can, as PowerShell runs no quoted path."""
     is_on_path = Path(shutil.which("python") or "") == Path(sys.executable)
     return _quoted(["python" if is_on_path else sys.executable, *words])
 
@@ -2518,16 +2521,12 @@ def _portrait(model: RSSM, twin: RSSM, takes: Sequence[Clips]) -> Results:
     return {"model": weights, "reaction": first if first == second else None}
 
 
-def _repeats(recorded: Any, measure: Callable[[], list[float]], tolerance: float) -> bool:
-    """Does a measurement still give the numbers on record, if there are any?
-
-    Format 7 has only the first few. And there are 20 tries, because noise such as a coin's toss may
-    have come out the same twice, and so have passed for none.
-    """
+def _repeats(recorded: Any, tries: Iterator[list[float]], tolerance: float) -> bool:
+    """Does any try give the numbers on record? If there are none, nothing is tried."""
     if not recorded:
         return True
-    tries = (measure()[: len(recorded)] for _ in range(20))
-    return any(np.allclose(numbers, recorded, rtol=tolerance) for numbers in tries)
+    n = len(recorded)  # a reaction of format 7 has only its first three numbers
+    return any(np.allclose(numbers[:n], recorded, rtol=tolerance) for numbers in tries)
 
 
 def _numbered(folder: Path, prefix: str) -> list[int]:
@@ -2621,13 +2620,13 @@ def _require_same_experiment(run: Run, config: Config) -> None:
     run.require_settings(asdict(config))
 
     # Another kind of CPU moves a first loss by about one part in ten million.
-    is_same = run.record["constants"] == _constants()
-    is_same = is_same and _repeats(run.record["first_loss"], lambda: _first_loss(config), 1e-5)
+    tries = (_first_loss(config) for _ in range(_TRIES))
+    same_steps = run.record["constants"] == _constants()
     _require(
-        is_same,
-        f"{run.out} was begun with another world, network, loss or step, though by this very text. "
-        "Give a new --out. Or put back what a notebook or another module had set for that run; "
-        "a notebook may need a restart.",
+        same_steps and _repeats(run.record["first_loss"], tries, tolerance=1e-5),
+        f"{run.out} was begun by this same file, but a notebook or another module has changed the "
+        "world, the network, the loss or the steps. Give a new --out, or set things as they were "
+        "for that run. A notebook may need a restart.",
     )
 
     # A noisy loss has no first loss on record, but its networks may still have their reactions.
@@ -2641,7 +2640,7 @@ def _ways_on(run: Run) -> str:
     if not run.has_copy():
         # Formats 1 to 4 name no version. They are those of releases 1.0.0 to 1.3.0.
         version = run.record.get("version", f"1.{run.record['format'] - 1}.0")
-        go_on = f"use the file that began it, from release {version}."
+        go_on = f"use the file that began it, from release {version}, as it was then."
     elif run.record["format"] == 7:  # these copies must be told their folder and their settings
         not_flags = ("format", "version", "checksum")
         settings = {k: v for k, v in run.written.items() if k not in not_flags and v is not None}
@@ -2681,7 +2680,8 @@ def _begin(out: Path, config: Config, device: str) -> None:
 
 def _rehearse(config: Config, device: str) -> None:
     """Try everything, so that a slip in your edit shows before a folder is tied to it."""
-    two_steps = 2 * config.batch_size  # a graph that is kept between steps shows in the second
+    # Some slips show only in a second step, such as reusing a tensor from the first in the loss.
+    two_steps = 2 * config.batch_size
     short = replace(config, train_size=two_steps, stills=min(config.stills, 1), lr=1e-9)
     clips = film(training_scenes(short)[:two_steps])
     model = make_model(short, device=device)
@@ -2775,7 +2775,7 @@ def report(run: Run, device: str, seeds: Sequence[int] = ()) -> None:
     for seed in reached.keys() - seeds:
         print(f"Seed {seed} is left out, because it is not finished.")
     if not run.began_with(_SOURCE):
-        print("Another dev_sgd.py trained these networks: no later edit to training shows here.")
+        print("Another dev_sgd.py trained these networks, so your edits to training had no part.")
 
     with _lock(run.out, patience=30):
         _replace_numbers(run.out / "results.json", _json(results))

@@ -42,7 +42,7 @@ def table(runs: list[d.Results], key: str, with_paper: bool) -> Iterator[str]:
         yield row(f"Slope of {name}", *paper(f"{slope:.3f}±{PAPER_ERRORS[name]}"), *ours)
 
     onsets = [", ".join(rule["median onset"] for rule in rules.values()) for rules in found]
-    yield row("Median onsets of the four", *paper(""), *onsets)
+    yield row("Median onsets, in epochs", *paper(""), *onsets)
 
     for claim in (d._SLOPES_IN_ORDER, d._EARLY_FIRST, d._PASSED):
         ours = [d._count(d._claims(run[key])[claim]) for run in runs]
@@ -118,8 +118,13 @@ def dates(lives: list[d.Results], names: Iterable[str]) -> d.Array:
     return np.array([d._onsets({"onset": each}) for each in onsets])
 
 
+def lead(lives: list[d.Results]) -> d.Array:
+    """By network, the epochs from the last early fall to the first late one."""
+    return dates(lives, LATE).min(axis=0) - dates(lives, EARLY).max(axis=0)
+
+
 def early_first(lives: list[d.Results]) -> d.Array:
-    return dates(lives, EARLY).max(axis=0) < dates(lives, LATE).min(axis=0)
+    return lead(lives) > 0  # a tie does not count, and nor does NaN, from "never" on both sides
 
 
 def medians(lives: list[d.Results], names: Iterable[str]) -> str:
@@ -133,7 +138,7 @@ def seeing_table() -> Iterator[str]:
         counts = [d._count(early_first(each[scenes])) for each in arms]
         yield row(f"Early falls first, in the {scenes} scenes", *counts)
         onsets = [medians(each[scenes], EARLY + LATE) for each in arms]
-        yield row(f"Median onsets of the four, {scenes} scenes", *onsets)
+        yield row(f"Median onsets, {scenes} scenes", *onsets)
 
     both = [d._count(early_first(each["usual"]) & early_first(each["other"])) for each in arms]
     yield row("Early falls first, in both", *both)
@@ -142,16 +147,24 @@ def seeing_table() -> Iterator[str]:
 
 def seeing_text(runs: list[d.Results]) -> Iterator[str]:
     stills, none = arm(True, "usual"), arm(False, "usual")
-    wide, narrow = (
-        dates(a, LATE).min(axis=0) - dates(a, EARLY).max(axis=0) for a in (stills, none)
-    )
+    wide, narrow = lead(stills), lead(none)
     yield f"by {span(wide.astype(int))} epochs after stills"
     yield f"by at most {narrow.max():g} without"
 
-    both_sets = stills + arm(True, "other")
-    begun = [list(shares(life, n) >= 0.25).index(True) for life in both_sets for n in EARLY + LATE]
-    yield f"a quarter of scenes by epoch {max(begun)}"
+    def percent(names: list[str]) -> d.Array:
+        """(falls, epochs), over the networks that had stills."""
+        return 100 * np.mean([[shares(life, name) for name in names] for life in stills], axis=0)
 
+    false_alarms = percent(["resting", "balanced"])
+    assert false_alarms[:, :7].max() > 25 and false_alarms[:, 7:11].max() < 5
+    late = percent(LATE)[:, 7:11].round().astype(int).ravel()
+    yield f"In epochs 7 to 10, when that is over, the networks already imagine {span(late)}%"
+
+    steady = early_first(none) & early_first(arm(False, "other"))
+    assert all(early_first(stills) & early_first(arm(True, "other")))
+    yield f"Without the stills, {sum(steady)} of the 5 do so"
+
+    both_sets = stills + arm(True, "other")
     contact, type_of_contact = dates(both_sets, EARLY)
     assert (type_of_contact <= contact).all()
     lags = dates(stills, ["hovering"])[0] > dates(stills, EARLY).max(axis=0)
@@ -162,7 +175,9 @@ def seeing_text(runs: list[d.Results]) -> Iterator[str]:
 
     assert [bool(run["config"]["stills"]) for run in runs] == [False, False, True]
     muon, adam, sgd = (sum(early_first(lives_of(run))) for run in runs)
-    yield f"{sgd} of its 5 networks do, against {muon} under Muon and {adam} under Adam"
+    yield f"{sgd} of 5 networks imagine the early falls first"
+    yield f"against {muon} under Muon and {adam} under Adam"
+    yield f"one Adam network has a gap of {lead(lives_of(runs[1])).max():g} epochs"
 
 
 def fits(life: d.Results, theory: str, tolerance: float) -> d.Array:

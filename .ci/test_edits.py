@@ -80,7 +80,7 @@ def test_each_of_the_three_ways_on_works_as_it_is_printed(out, refused):
 def test_a_world_that_a_notebook_sets_is_refused_too(gravity, out, monkeypatch, refused):
     monkeypatch.setattr(d, "GRAVITY", gravity)
     for command in (["report"], FLAGS, ["train", *FLAGS, "--seeds", 1]):
-        refused("another world.*restart", *command, "--out", out)
+        refused("world.*restart", *command, "--out", out)
 
 
 def doubled(function):
@@ -108,7 +108,7 @@ def test_other_training_that_a_notebook_sets_adds_no_seed_and_claims_no_run(patc
     with pytest.MonkeyPatch.context() as notebook:
         notebook.setattr(d, name, change(getattr(d, name)))
         for seeds in ([0], [0, 1]):
-            refused("new --out.*notebook", *FLAGS, "--seeds", *seeds, "--out", out)
+            refused("notebook.*new --out", *FLAGS, "--seeds", *seeds, "--out", out)
     assert not (out / "seed-1").exists()
     assert cli("train", *FLAGS, "--out", out) == 0  # and putting it back is a way on
 
@@ -123,7 +123,7 @@ def test_an_edit_to_a_second_module_is_an_edit_to_the_run(tmp_path, refused):
     second.write_text("def error(x):\n    return x.abs()\n")
     student.mine = loaded(second)
     for seeds in ([0], [0, 1]):
-        refused("new --out.*another module", *command, "--seeds", *seeds, module=student)
+        refused("another module.*new --out", *command, "--seeds", *seeds, module=student)
 
 
 def test_a_report_says_so_when_another_text_trained_the_networks(out, capsys):
@@ -279,6 +279,13 @@ def test_a_coin_that_happens_to_fall_alike_twice_locks_nobody_out(tmp_path):
     stop_and_go_on(edited(PICTURE, f"{PICTURE} * np.random.choice([0.9, 1])"), tmp_path)
     snapshots = [torch.load(path) for path in tmp_path.glob("run/seed-0/epoch-00[012].pt")]
     assert any(saved["reaction"] for saved in snapshots)
+
+
+def test_a_rare_gust_in_the_physics_locks_nobody_out(out, monkeypatch):
+    with monkeypatch.context() as gust:  # it happens to blow just as the folder is opened
+        gust.setattr(d, "GRAVITY", 5.0)
+        run = d.Run(out)
+    assert torch.equal(weights(run.model(0)), weights(d.Run(out).model(0)))
 
 
 def test_a_run_that_is_killed_before_its_copy_is_written_goes_on(tmp_path, quickly):
