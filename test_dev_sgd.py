@@ -1814,6 +1814,7 @@ def test_each_snapshot_holds_its_own_seeds_weights_and_losses_at_its_own_epoch(
 
             elbo = d.elbo(model.eval(), held_out, TINY, torch.Generator().manual_seed(0))
             assert saved["val_loss"] == pytest.approx(-elbo.mean().item(), rel=1e-5)
+        assert torch.equal(weights(run.model(seed)), weights(model))  # by default, the last
 
 
 def test_the_held_out_loss_is_the_mean_over_all_of_its_clips(model, clips, monkeypatch):
@@ -2004,8 +2005,11 @@ def test_the_surprise_figures_show_the_first_seeds_last_network(name, planted, q
     assert torch.allclose(first_picture(imagined), first_picture(strips[1]) * TAGS[0, -1] / 1000)
 
 
-def test_each_imagined_film_is_the_first_seeds_at_the_epoch_on_its_label(planted):
+def test_each_imagined_film_is_the_first_seeds_at_the_epoch_on_its_label(planted, quickly):
     real, *imagined = planted[1]["imagination"].axes
+    lopsided = d.draw(d.film(d.sample_scenes(1, ranges=d.LOPSIDED)))
+    assert torch.equal(first_picture(real), lopsided[0, 0])
+
     epochs = [int(ax.get_ylabel().split()[-1]) for ax in imagined]
     assert epochs == sorted(set(epochs)) and epochs[-1] == EPOCHS
     for ax, epoch in zip(imagined, epochs):
