@@ -1076,15 +1076,16 @@ def test_two_lives_side_by_side_leave_torchs_threads_alone(model, clips):
 
 def test_a_network_learns_that_one_block_falls_and_another_stays():
     scenes = [d.sample_scenes(1, 0, SQUARE | place) for place in (d.FLOATING, d.ON_TOP)]
-    clips = d.film(np.concatenate(scenes)).frames([0, 1, 2, 3, 8, 12, 19])  # to save time
+    clips = d.film(np.concatenate(scenes)).frames([0, 0, -1, -1])  # only the start and the end
     adam = {"optimizer": "adam", "lr": 2e-3, "recipe": "centred", "pixel_variance": 1}
-    config = replace(ONE_STEP, epochs=150, free_nats=0, **adam)
+    config = replace(ONE_STEP, epochs=300, free_nats=0, **adam)
     model = d.make_model(config, device="cpu")
-    list(d.develop(model, d.make_optimizer(model, config), clips, config))
+    model.decoder = d._small_decoder()  # one of your own may need many more steps
+    list(d.develop(model, d.make_optimizer(model, config), clips, config, quiet=True))
 
     # From the held frames, it imagines each scene's own ending, and not its first frame again.
     video = d.draw(clips)
-    falling, resting = model.imagine(video, 4)[:, -1]
+    falling, resting = model.imagine(video, 2)[:, -1]
     fallen, rested = video[:, -1]
     assert falling.dist(fallen) < 0.7 * falling.dist(video[0, 0])
     assert resting.dist(rested) < 0.7 * resting.dist(fallen)
@@ -1538,7 +1539,7 @@ def test_a_rule_whose_age_is_not_known_takes_no_part_in_the_order(own_tables):
 def test_an_event_of_ones_own_is_analysed_summarised_and_plotted(own_tables):
     resting = d.film(d.sample_scenes(2, ranges=d.ON_TOP))
     sinking = replace(resting, poses=resting.poses.clone())
-    sinking.poses[:, :, 1] -= torch.arange(20) / 2
+    sinking.poses[:, :, 1] -= torch.arange(d.FRAMES) / 2
     stimuli = {"sink_expected": resting, "sink_violated": sinking, "sink_control": resting}
 
     life = [d.evaluate(sees_only_motion, {key: d.draw(each) for key, each in stimuli.items()})] * 5

@@ -9,6 +9,12 @@ import pytest
 from student import ROOT, SOURCE, edited
 
 (DROP,) = re.findall(r'(?m)^# +(RULES\["drop"\] = .*)', SOURCE)  # the rule in the comment
+DECODER = """nn.Sequential(
+    _mlp(H_SIZE + S_SIZE, 32, 3 * 16 * 16),
+    nn.Unflatten(1, (3, 16, 16)),
+    nn.Upsample(size=PIXELS),
+    _AddWall(),
+)"""
 INVITED = {
     "tables and settings": [
         ('KINDS = ("', f'{DROP}\nKINDS = ("'),
@@ -27,6 +33,8 @@ INVITED = {
     "the world and the model": [
         ("GRAVITY = 9.81", "GRAVITY = 1.6"),
         ("FRAME_TIME = 0.07", "FRAME_TIME = 0.12"),
+        ("FRAMES = 20", "FRAMES = 24"),
+        ("= _small_decoder() if", f"= {DECODER} if"),
         ("nn.GRUCell(", "nn.RNNCell("),
         ("outputs), nn.SiLU()]", "outputs), nn.GELU()]"),
         ("        nn.LayerNorm(WIDTH),", "        nn.LayerNorm(WIDTH),\n        nn.Dropout(0.1),"),
