@@ -7,6 +7,8 @@ With no argument it does them all, which takes most of a day on two cores. A sto
 from runs/. The networks of `planted` and `seeing` leave their results there as they finish: delete
 those two folders after an edit. Those of the second line train nothing: they take seconds, and draw
 from the results that are in figures/.
+
+results_seeing_repeat.json is what `seeing` writes on a second machine, under a new name.
 """
 
 import json

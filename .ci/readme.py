@@ -103,8 +103,8 @@ def lives_of(run: d.Results) -> list[d.Results]:
     return lives
 
 
-def arm(stills: bool, scenes: str) -> list[d.Results]:
-    return [life[scenes] for life in read("_seeing") if bool(life["config"]["stills"]) == stills]
+def arm(stills: bool, scenes: str, name: str = "_seeing") -> list[d.Results]:
+    return [life[scenes] for life in read(name) if bool(life["config"]["stills"]) == stills]
 
 
 def shares(life: d.Results, name: str) -> d.Array:
@@ -180,6 +180,27 @@ def seeing_text(runs: list[d.Results]) -> Iterator[str]:
     yield f"one Adam network has a gap of {lead(lives_of(runs[1])).max():g} epochs"
 
 
+def repeat() -> Iterator[str]:
+    """The same ten networks, trained on another machine."""
+    name = "_seeing_repeat"
+    assert [life["config"] for life in read(name)] == [life["config"] for life in read("_seeing")]
+
+    leads = np.array([lead(arm(True, scenes, name)) for scenes in SCENES])
+    without = [early_first(arm(False, scenes, name)) for scenes in SCENES]
+    yield f"in {d._count((leads > 0).all(axis=0))} networks after stills"
+    yield f"and in {d._count(np.all(without, axis=0))} without"
+    narrowest = SCENES[leads.min(axis=1).argmin()]
+    yield f"lead after stills was {leads.min():g} epoch, in the {narrowest} scenes"
+
+    def fitted(scenes: str) -> list[list[str]]:
+        """For each network that fits a stage at all, the stage at each such epoch."""
+        lives = [[t for t in life[scenes]["theory"] if t in d.STAGES] for life in read(name)]
+        return [life for life in lives if life]
+
+    assert not fitted("usual") and all(life == ["type"] for life in fitted("other"))
+    yield f"{len(fitted('other'))} networks fit the stage *type* in the other scenes, each for a"
+
+
 def fits(life: d.Results, theory: str, tolerance: float) -> d.Array:
     """By epoch. The results are rounded to four digits."""
     misses = [abs(np.array(life["falls"][n]) - (n in d.THEORIES[theory])) for n in d.PROBLEMS]
@@ -212,5 +233,6 @@ if __name__ == "__main__":
     runs = [read(""), read("_adam"), read("_sgd")]  # "the 15", which saw floating blocks
     stacks = read("_stacks")
     claims = [*slopes(runs, stacks), *seeing_table(), *seeing_text(runs), *stages([*runs, stacks])]
+    claims += repeat()
     missing = [claim for claim in claims if claim not in readme]
     sys.exit("\n".join(["README.md should say:", *missing]) if missing else 0)
