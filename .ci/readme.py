@@ -192,6 +192,11 @@ def repeat() -> Iterator[str]:
     narrowest = SCENES[leads.min(axis=1).argmin()]
     yield f"lead after stills was {leads.min():g} epoch, in the {narrowest} scenes"
 
+    stills = arm(True, "usual", name)
+    lags = dates(stills, ["hovering"])[0] > dates(stills, EARLY).max(axis=0)
+    yield f"Hovering came after both early falls in {sum(lags)} of the {len(lags)}"
+    yield f"In the repeat, only {sum(fits(life, 'type', 1 / 3).any() for life in stills)} would fit"
+
     def fitted(scenes: str) -> list[list[str]]:
         """For each network that fits a stage at all, the stage at each such epoch."""
         lives = [[t for t in life[scenes]["theory"] if t in d.STAGES] for life in read(name)]
