@@ -8,8 +8,9 @@ method called violation of expectation. Schulze Buschoff, Schulz and Binz (2022,
 the films, and after every epoch see whether impossible videos surprise it. Then we try the same
 rules in other scenes. We also ask it what will happen, and see whether its mistakes are a baby's.
 
-Start at `replicate`, the paper on half a screen. Each part needs only those above it: cut the file
-where Part II begins, and the top is a program by itself. Only the appendix touches the disk.
+The short way through is `replicate`, the paper on half a screen, and then sections 1, 4, 5, 6
+and 7. Each part needs only those above it: cut the file where Part II begins, and the top is a
+program by itself. Only the appendix touches the disk.
 
     Part I: the paper                       Part II: is it true?     Appendix: you may skip it
     1 Scenes      chance -> scenes           9 Other scenes          12 Figures
@@ -49,12 +50,8 @@ import itertools
 import json
 import math
 import os
-import pickle
 import re
-import shlex
-import shutil
 import sqlite3
-import subprocess
 import sys
 import textwrap
 import time
@@ -663,6 +660,9 @@ class Clips:
 
 def film(scenes: Array, ballast: bool = False) -> Clips:
     """Simulate the scenes and look at them through their cameras."""
+    message = f"{len(scenes):,} clips would fill a laptop's memory: lower --pool and --train-size"
+    _require(len(scenes) <= 1_000_000, message)
+
     aim_x = AIM.real * _sign(scenes["side"]) + scenes["pan_x"]
     aim = aim_x + 1j * (AIM.imag + scenes["pan_y"])
     scale = scenes["zoom"] * PIXELS / VIEW  # pixels per unit
@@ -740,13 +740,18 @@ def _for_every_pixel(table: Tensor) -> list[Tensor]:
     return [column[:, :, None, None, None] for column in table.unbind(dim=2)]
 
 
-def _require_video(video: Any, name: str = "a video") -> None:
+def _require_video(videos: Any, name: str = "a video", may_be_dark: bool = False) -> None:
     """A video on another scale would give wrong numbers, and no error."""
     wanted = f"{name} must be a tensor of floats from 0 to 1, (n, T, 3, {PIXELS}, {PIXELS})"
-    _require(torch.is_tensor(video) and video.is_floating_point(), wanted)
-    is_shaped = video.shape[2:] == (3, PIXELS, PIXELS) and video.numel() > 0
-    _require(is_shaped, f"{wanted}, not {tuple(video.shape)}")
-    _require(-0.01 < video.min() and video.max() < 1.01, f"{wanted}, and on no other scale")
+    _require(torch.is_tensor(videos) and videos.is_floating_point(), wanted)
+    is_shaped = videos.shape[2:] == (3, PIXELS, PIXELS) and videos.numel() > 0
+    _require(is_shaped, f"{wanted}, not {tuple(videos.shape)}")
+
+    for video in videos:
+        lowest, highest = (value.item() for value in video.aminmax())
+        too_dark = 0 < highest < 0.01 and not may_be_dark  # divided by 255 once too often
+        message = f"{wanted}, but its values run from {lowest:.3g} to {highest:.3g}"
+        _require(-0.01 < lowest and highest < 1.01 and not too_dark, message)
 
 
 # ==== 4. Probes (the paper's 2.1 and 2.3) =========================================================
@@ -789,8 +794,8 @@ def make_stimuli(
 ) -> dict[str, Clips]:
     """The test clips by "{rule}_{kind}", that many probes in each: of RULES, or of your `rules`.
 
-    The observer gets its videos on `device`. For a network on a graphics card, name the card: clips
-    are tiny, and drawing them there is much quicker than sending the videos over.
+    The observer gets its videos on `device`. For a network on a GPU, name that GPU: clips are tiny,
+    and drawing them there is much quicker than sending the videos over.
     """
     rules = rules or RULES
     scenes = []
@@ -860,7 +865,7 @@ def _watch(observer: Observer, stimulus: Any, name: str) -> Array:
 
     surprises = []
     for few in stimulus.split(16):  # to save memory
-        videos = draw(few) if are_clips else few
+        videos = draw(few) if are_clips else few.clone()  # a copy, which the observer may edit
         surprise = np.array(observer(videos).tolist(), dtype=float)
         n, frames = videos.shape[:2]
         is_right = surprise.shape == (n, frames) and np.isfinite(surprise).all()
@@ -1154,7 +1159,6 @@ def elbo(model: RSSM, video: Tensor, config: Config, rng: torch.Generator | None
     # Decoding every pixel is slow. The error at one random pixel in each run of `stride`, times
     # the stride, is right on average.
     stride = config.pixel_stride
-    _require(PIXELS**2 % stride == 0, f"--pixel-stride must divide the {PIXELS**2} pixels")
     starts = torch.arange(0, PIXELS**2, stride, device=device)
     offsets = torch.randint(stride, (len(beliefs), len(starts)), generator=rng, device=device)
     pixels = starts + offsets  # (N, P)
@@ -1177,16 +1181,16 @@ def develop(
     config: Config,
     seed: int = 0,
     start: int = 0,
-    quiet: bool = False,
+    label: str = "epoch",
 ) -> Iterator[tuple[int, float]]:
     """A network's life, for a `for` loop: it pauses with (epoch, loss) at each snapshot, from 0.
 
     The model changes in place, so test or copy it during the pause. A stopped life goes on from the
-    epoch `start`. It prints its progress, unless it is `quiet`.
+    epoch `start`. It prints its progress under the `label`.
     """
     if start == 0:
         if config.stills:
-            _learn_to_see(model, clips, config, seed, quiet)
+            _learn_to_see(model, clips, config, seed)
         yield 0, math.nan  # it has seen nothing move, and so has no loss yet
 
     clips = clips.to(_device(model))
@@ -1198,9 +1202,8 @@ def develop(
 
         seconds_an_epoch = (time.monotonic() - began) / (epoch - first + 1)
         minutes_left = seconds_an_epoch * (config.epochs - epoch) / 60
-        news = f"seed {seed}  epoch {epoch}/{config.epochs}  loss {loss:.0f}"
-        if not quiet:
-            print(f"{news}  {minutes_left:.1f} min left\n", end="", flush=True)  # in one piece
+        news = f"seed {seed}  {label} {epoch}/{config.epochs}  loss {loss:.0f}"
+        print(f"{news}  {minutes_left:.1f} min left\n", end="", flush=True)  # in one piece
         yield epoch, loss
 
 
@@ -1210,12 +1213,11 @@ def train_epoch(
     """Learn from the clips of one epoch (1, 2, ...), with any optimiser. Returns the mean loss."""
     device = _device(model)
     clips = clips.to(device)
-    _use_card(device)  # only for a machine with several graphics cards (section 8)
     _get_ready(model, optimizer)
     rng = _epoch_rng(seed, epoch, device)
-    batches = _deal(len(clips), config, epoch, rng, device)
+    batches = _batches(len(clips), config, epoch, rng, device)
 
-    total = torch.zeros((), device=device)  # kept there: no step waits for a graphics card
+    total = torch.zeros((), device=device)  # kept there: no step waits for a GPU
     for step, batch in enumerate(batches):
         loss = -elbo(model, draw(clips.pick(batch)), config, rng).mean()
         total += loss.detach() * len(batch)
@@ -1232,12 +1234,8 @@ def train_epoch(
     worst_frame += config.beta * (config.free_nats + 100)
     if math.isnan(mean_loss) or mean_loss > clips.poses.shape[1] * worst_frame:
         advice = "try a lower --lr and a new --out; for SGD, start from --preset sgd"
-        raise _Diverged(f"seed {seed} diverged in epoch {epoch}: {advice}")
+        raise UserError(f"seed {seed} diverged in epoch {epoch}: {advice}")
     return mean_loss
-
-
-class _Diverged(UserError):
-    """The loss has become huge, or is no longer a number."""
 
 
 def _get_ready(model: RSSM, optimizer: Optimizer) -> None:
@@ -1259,19 +1257,19 @@ def _epoch_rng(seed: int, epoch: int, device: str) -> torch.Generator:
     return torch.Generator(device).manual_seed(epoch_seed)
 
 
-def _deal(
+def _batches(
     n: int, config: Config, epoch: int, rng: torch.Generator, device: str
 ) -> Sequence[Tensor]:
-    """An epoch's batches: the next cards from a deck of n clips, which starts again when it ends.
+    """An epoch's batches: the next clips from a queue of all n, which starts again when it ends.
 
-    The deck is always shuffled alike, so clips that come sorted are met mixed. All seeds get the
+    The queue is always shuffled alike, so clips that come sorted are met mixed. All seeds get the
     same clips, each in an order of its own.
     """
     _require(1 <= epoch <= config.epochs, f"the epoch must be from 1 to {config.epochs}")
-    deck = torch.randperm(n, generator=torch.Generator().manual_seed(_TRAINING)).to(device)
+    queue = torch.randperm(n, generator=torch.Generator().manual_seed(_TRAINING)).to(device)
     already_shown = (epoch - 1) * config.train_size
     places = already_shown + torch.randperm(config.train_size, generator=rng, device=device)
-    return deck[places % n].split(config.batch_size)
+    return queue[places % n].split(config.batch_size)
 
 
 def _schedule(config: Config, epochs_done: float) -> float:
@@ -1298,7 +1296,7 @@ def _take_step(optimizer: Optimizer, share: float) -> None:
             group["lr"] = rate
 
 
-def _learn_to_see(model: RSSM, clips: Clips, config: Config, seed: int, quiet: bool) -> None:
+def _learn_to_see(model: RSSM, clips: Clips, config: Config, seed: int) -> None:
     """Train on stills: one random moment of each clip, for all of its frames.
 
     A newborn network learns to draw the block and to drop it at the same time, so a stage could
@@ -1309,14 +1307,13 @@ def _learn_to_see(model: RSSM, clips: Clips, config: Config, seed: int, quiet: b
     poses = clips.poses[torch.arange(n), moments]  # (n, 3)
     stills = replace(clips, poses=poses[:, None].expand(n, frames, 3))
 
-    if not quiet:
-        print(f"seed {seed} first learns from {config.stills} epochs of stills")
+    print(f"seed {seed} first learns from stills, which are saved only when they end\n", end="")
 
     # This is a short life of its own. Seeing is not on trial, so it always takes the quick way.
     epochs = max(config.stills, 3)  # a Config takes no fewer
     lessons = replace(config, epochs=epochs, stills=0, optimizer="muon", schedule="ramp", lr=4e-3)
     optimizer = make_optimizer(model, lessons)
-    for epoch, _ in develop(model, optimizer, stills, lessons, seed, quiet=quiet):
+    for epoch, _ in develop(model, optimizer, stills, lessons, seed, label="stills"):
         if epoch == config.stills:
             break
 
@@ -1497,7 +1494,7 @@ def _evened_out(momentum: Tensor) -> Tensor:
 def _encode_quickly(model: RSSM, frames: Tensor) -> Tensor:
     """Two frames in three repeat the last, so encode only the new ones, 32 at a time.
 
-    Not on a card, which would wait to hear which those are. Nor if each frame needs a gradient of
+    Not on a GPU, which would wait to hear which those are. Nor if each frame needs a gradient of
     its own, or while another kind of layer trains: batch norm must see the whole batch.
     """
     frame_by_frame = {nn.Sequential, nn.Conv2d, nn.ReLU, nn.Flatten, nn.Linear, nn.LayerNorm}
@@ -1528,12 +1525,6 @@ def cpu_settings(config: Config) -> Iterator[None]:
     finally:
         torch.set_num_threads(threads)
         torch.set_flush_denormal(was_rounding)
-
-
-def _use_card(device: str) -> None:
-    """Adam's step touches the "current" card, which is card 0 in each thread until it is set."""
-    if device.startswith("cuda"):
-        torch.cuda.set_device(device)
 
 
 # Part II: is it true? #############################################################################
@@ -1679,7 +1670,7 @@ STAGES = ("contact", "type", "overlap")  # the theories of a baby who has only s
 TOLERANCE = 0.25  # a theory fits if every problem's share of falls is this close to its 0 or 1
 
 _SCENES_PER_PROBLEM = 48
-_TWINS = "hovering, lowered"  # the questions that show those very blocks at rest
+_LOWERED = "hovering, lowered"  # the questions that show those very blocks at rest
 _MIN_DROP = 0.5  # share of the true drop by which the imagined block must sink to count as falling
 _MIN_DRAWN = 0.1  # share of the block that must be there, on average, to count as drawn
 Predictor = Callable[[Tensor, Sequence[int]], Tensor]
@@ -1690,8 +1681,8 @@ def make_questions(device: str = "cpu") -> dict[str, Clips]:
     scenes = {}
     for name, ranges in PROBLEMS.items():
         scenes[name] = sample_scenes(_SCENES_PER_PROBLEM, [_QUESTIONS, *name.encode()], ranges)
-    scenes[_TWINS] = scenes["hovering"].copy()
-    scenes[_TWINS]["lift"] = 0
+    scenes[_LOWERED] = scenes["hovering"].copy()
+    scenes[_LOWERED]["lift"] = 0
 
     clips = film(np.concatenate(list(scenes.values())))  # all at once is quickest
     return dict(zip(scenes, clips.to(device).split(_SCENES_PER_PROBLEM)))
@@ -1712,7 +1703,7 @@ def ask(predictor: Predictor, questions: dict[str, Clips]) -> Results:
         held = draw(clips.frames(range(RELEASE)))
         _, frames, _ = clips.poses.shape
         ends = predictor(held, [RELEASE - 1, frames - 1])  # the last held frame, and the very last
-        _require_video(ends)
+        _require_video(ends, "a prediction", may_be_dark=True)
         _require(ends.shape[:2] == (len(clips), 2), "a predictor must return just the frames asked")
         seen[name] = _read_out(ends.detach().to(held.device), clips)
 
@@ -1722,11 +1713,11 @@ def ask(predictor: Predictor, questions: dict[str, Clips]) -> Results:
     draws_block = bool(drawn_held >= _MIN_DRAWN and drawn_last >= _MIN_DRAWN)
 
     # A block may be left hanging because its gap was never seen, which is no fault of physics. The
-    # gap counts as seen if the block is drawn higher than its twin at rest, by half of the truth.
-    drawn_gap = seen[_TWINS].row - seen["hovering"].row
-    true_gap = questions["hovering"].poses[:, 0, 1] - questions[_TWINS].poses[:, 0, 1]
+    # gap counts as seen if the block is drawn higher than when lowered, by half of the truth.
+    drawn_gap = seen[_LOWERED].row - seen["hovering"].row
+    true_gap = questions["hovering"].poses[:, 0, 1] - questions[_LOWERED].poses[:, 0, 1]
 
-    problems = [name for name in questions if name != _TWINS]
+    problems = [name for name in questions if name != _LOWERED]
     falls = {name: _share(seen[name].fell) for name in problems}
     theory = _theory(falls)
     return {
@@ -1834,12 +1825,18 @@ def analyse(
     scores         what `evaluate` returned, by [seed][epoch]
     answers        what `ask` returned, likewise
     other_scores   what `evaluate` returned for the other scenes, likewise
-    config         the settings, for the record
+    config         the settings, for the record; then every one of their epochs must be there
 
     Ages come from RULES. A rule that is not there, or has no age, takes no part in the order.
     """
-    epochs = list(range(len(scores[0])))
+    # A snapshot's place in its list is its epoch, so one that is left out would bend every line.
+    epochs = list(range(config.epochs + 1 if config else len(scores[0])))
     _require(len(epochs) > 3, "a line needs scores[seed][epoch] for epochs 0 to 3, at least")
+    for table in filter(None, [scores, answers, other_scores]):
+        found, wanted = [len(life) for life in table], [len(epochs)] * len(scores)
+        message = f"epochs 0 to {epochs[-1]} need {wanted} snapshots, seed by seed, and not {found}"
+        _require(found == wanted, message)
+
     results: Results = {"version": __version__, "epochs": epochs, "rules": _analyse_rules(scores)}
 
     if other_scores:
@@ -1847,7 +1844,7 @@ def analyse(
     if answers:
         falls = _column(answers, "falls")
         results["predictions"] = {
-            "falls": {name: _column(falls, name) for name in falls[0][0]},
+            "falls": {name: _column(falls, name) for name in _names(falls)},
             "truth": answers[0][0]["truth"],
             **{key: _column(answers, key) for key in ("draws_block", "draws_gap", "theory")},
         }
@@ -1858,7 +1855,7 @@ def analyse(
 
 def _analyse_rules(scores: Table) -> Results:
     rules = {}
-    for name in scores[0][0]:
+    for name in _names(scores):
         curves = _column(scores, name)
         delta_kl = _column(curves, "delta_kl")
         accuracy = _column(curves, "accuracy")
@@ -1878,6 +1875,15 @@ def _analyse_rules(scores: Table) -> Results:
             "learned": both[:, -1] >= PASS,
         }
     return rules
+
+
+def _names(table: Table) -> list[str]:
+    """The rules or problems that were tested."""
+    names = list(table[0][0])
+    for snapshot in itertools.chain(*table):
+        message = f"every snapshot needs the same tests, and not {names} and {list(snapshot)}"
+        _require(set(snapshot) == set(names), message)
+    return names
 
 
 def _column(table: Table, key: str) -> list[list]:
@@ -2269,7 +2275,7 @@ def show(videos: dict[str, Tensor], path: str | Path | None = None) -> Figure:
     """Labelled videos as film strips, with every second frame. With a path, also as a GIF there."""
     strips = []
     for label, batch in videos.items():
-        _require_video(batch)
+        _require_video(batch, may_be_dark=True)
         strips += [(label, video) for video in batch]
     if path:
         _save_gif(strips, path)
@@ -2337,7 +2343,7 @@ class Run:
     """A run folder: its settings and its snapshots. Opening it writes nothing."""
 
     def __init__(self, out: str | Path) -> None:
-        self.out = Path(out).expanduser()
+        self.out = Path(os.path.expanduser(out))
         self.copy = self.out / "dev_sgd.py"
         path = self.out / "config.json"
         _require(path.exists(), f"there is no {path}: `train` first, or give another --out")
@@ -2345,7 +2351,6 @@ class Run:
             record = json.loads(path.read_bytes())
             _require("free_nats" in record, "it is another program's")
             _require(record["format"] <= FORMAT, "its format is newer than this dev_sgd.py")
-            self.written = record  # without the defaults, which the next line adds
             self.record = asdict(Config()) | _OLD_DEFAULTS | record  # a new setting has its default
             self.config = Config(**_with_tuples({k: self.record[k] for k in asdict(Config())}))
         except (ValueError, TypeError, KeyError) as error:
@@ -2388,12 +2393,12 @@ class Run:
 
     def require_settings(self, settings: Results) -> None:
         """A run keeps its first settings, except that any seed may join it."""
-        ours = {}
+        ours = []
         for name, value in settings.items():
             if name != "seeds" and _plain(value) != _plain(self.record[name]):
-                ours[name] = self.record[name]
+                ours += [_flag(name), *map(str, np.ravel(self.record[name]))]
         advice = "repeat the command with those settings, or with a new --out"
-        _require(not ours, f"{self.out} was made with {_quoted(_flags(ours))}: {advice}")
+        _require(not ours, f"{self.out} was made with {' '.join(ours)}: {advice}")
 
     def seeds(self) -> tuple[int, ...]:
         """Those that the run began with, and any that have joined it."""
@@ -2407,7 +2412,12 @@ class Run:
         return max(_numbered(self.out / f"seed-{seed}", "epoch-"), default=-1)
 
     def save(self, path: Path, **content: Any) -> None:
-        _write(path, _packed(content | {"origin": self._origin(path)}))
+        buffer = io.BytesIO()
+        torch.save(content | {"origin": self._origin(path)}, buffer)
+
+        # Torch saves things that it will not load, such as NumPy's numbers: find that out now.
+        torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
+        _write(path, buffer.getvalue())
 
     def load(self, path: Path) -> Results:
         advice = "restore it, or move its folder away to train that seed again"
@@ -2431,41 +2441,9 @@ class Run:
         return origin
 
 
-def _packed(content: Results) -> bytes:
-    """As torch saves it, but only if it can be loaded again."""
-    buffer = io.BytesIO()
-    torch.save(content, buffer)
-    try:
-        torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        wanted = "only tensors and Python's own types, and not NumPy's, for example"
-        raise UserError(f"a network's and an optimiser's state may hold {wanted}") from None
-    return buffer.getvalue()
-
-
 def _with_tuples(settings: Results) -> Results:
     """JSON and the command line give a list where a Config has a tuple."""
     return {name: tuple(x) if isinstance(x, list) else x for name, x in settings.items()}
-
-
-def _flags(settings: Results) -> list[Any]:
-    """The words that give these settings on a command line."""
-    words = []
-    for name, value in settings.items():
-        words += [_flag(name), *np.ravel(value)]
-    return words
-
-
-def _quoted(words: Sequence[Any]) -> str:
-    """The words as one line for this system's shell."""
-    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-    return join([str(word) for word in words])
-
-
-def _command(*words: Any) -> str:
-    """A line that runs our own Python: by name if it can, as PowerShell runs no quoted path."""
-    is_on_path = Path(shutil.which("python") or "") == Path(sys.executable)
-    return _quoted(["python" if is_on_path else sys.executable, *words])
 
 
 def _crc(source: bytes) -> int:
@@ -2511,13 +2489,13 @@ def _reaction(model: RSSM, clips: Clips) -> list[float]:
     return totals
 
 
-def _portrait(model: RSSM, twin: RSSM, takes: Sequence[Clips]) -> Results:
+def _portrait(model: RSSM, spare: RSSM, takes: Sequence[Clips]) -> Results:
     """The weights, and their reaction to two takes of the fixed clips, in a spare CPU network."""
     weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
-    twin.load_state_dict(weights)
+    spare.load_state_dict(weights)
 
     # If you have put noise in the network or its world, it has no one reaction, and goes unchecked.
-    first, second = (_reaction(twin, clips) for clips in takes)
+    first, second = (_reaction(spare, clips) for clips in takes)
     return {"model": weights, "reaction": first if first == second else None}
 
 
@@ -2568,16 +2546,19 @@ def _json(content: Results) -> bytes:
 
 # ==== 14. Train and report ========================================================================
 # The two halves of `experiment`, with a run folder between them. A stopped `train` goes on from its
-# last snapshot: on a CPU to the very same weights, whereas a card's sums vary in their last digits.
+# last snapshot: on a CPU to the very same weights, whereas a GPU's sums vary in their last digits.
 # Torch computes outside Python's global lock, so both use threads to keep every core busy.
 
 
-def train(out: Path, config: Config, device: str) -> None:
-    """Save a snapshot an epoch, for whichever of the config's seeds are not finished."""
+def train(out: Path, config: Config, device: str, share: slice = slice(None)) -> None:
+    """Save a snapshot an epoch, for the config's seeds that are not finished, or a `share`."""
     is_current = _crc(_FILE.read_bytes()) == _crc(_SOURCE)
     _require(is_current, f"{_FILE} was edited after it was imported: restart the notebook")
+
+    print(f"filming the world, to train on {device}", flush=True)
+    clips = film(training_scenes(config))
     if not (out / "config.json").exists():
-        _begin(out, config, device)
+        _begin(out, config)
 
     run = Run(out)
     _require_same_experiment(run, config)
@@ -2585,12 +2566,9 @@ def train(out: Path, config: Config, device: str) -> None:
         with _lock(out, patience=30):
             _write(run.copy, _SOURCE)
 
-    print(f"filming the world, to train on {device}", flush=True)
-    clips = film(training_scenes(config))
-
     # First weights come from torch's global numbers, so the threads must not make the models.
-    models = {seed: make_model(config, seed, device) for seed in config.seeds}
-    twins = {seed: make_model(config, seed, "cpu") for seed in config.seeds}
+    models = {seed: make_model(config, seed, device) for seed in config.seeds[share]}
+    spares = {seed: make_model(config, seed, "cpu") for seed in models}
 
     def stop(*_: Any) -> None:
         raise CancelledError
@@ -2598,10 +2576,7 @@ def train(out: Path, config: Config, device: str) -> None:
     # A thread a seed, however few the cores, so that five seeds on two cores end together.
     with cpu_settings(config), _threads(len(models), config, device) as pool:
         try:
-            jobs = {
-                pool.submit(_train_seed, run, seed, models[seed], twins[seed], clips)
-                for seed in config.seeds
-            }
+            jobs = {pool.submit(_train_seed, run, s, models[s], spares[s], clips) for s in models}
             while jobs:
                 done, jobs = wait(jobs, timeout=0.1)  # a wait with no end can miss Ctrl-C
                 for job in done:
@@ -2637,39 +2612,29 @@ def _require_same_experiment(run: Run, config: Config) -> None:
 
 def _ways_on(run: Run) -> str:
     """What to tell someone whose file is not the one that began the run."""
-    if not run.has_copy():
-        # Formats 1 to 4 name no version. They are those of releases 1.0.0 to 1.3.0.
-        version = run.record.get("version", f"1.{run.record['format'] - 1}.0")
-        go_on = f"use the file that began it, from release {version}, as it was then."
-    elif run.record["format"] == 7:  # these copies must be told their folder and their settings
-        not_flags = ("format", "version", "checksum")
-        settings = {k: v for k, v in run.written.items() if k not in not_flags and v is not None}
-        flags = _flags(settings | {"seeds": run.seeds()})
-        go_on = f"run its copy: {_command(run.copy, '--out', run.out, *flags)}"
-    else:
-        go_on = f"run its copy: {_command(run.copy)}"
-
-    we_are_in_it = _FILE.is_relative_to(run.out.resolve())
-    or_delete = "" if we_are_in_it else ", or delete that folder"
+    owner = str(run.copy) if run.has_copy() else "the dev_sgd.py that began it"
+    flags = ", with the first command's flags" if run.record["format"] < 8 else ""
     return (
         f"{run.out} was begun by a different dev_sgd.py, and no other text may train in it.\n"
-        f"  To train with this file, give a new --out{or_delete}.\n"
-        f"  To test its networks with this file: {_command(_FILE, 'report', '--out', run.out)}\n"
-        f"  To finish or repeat that run, {go_on}"
+        "  To train with this file, give a new --out.\n"
+        "  To test the saved networks with this file, use `report`.\n"
+        f"  To finish that run, use {owner}{flags}."
     )
 
 
-def _begin(out: Path, config: Config, device: str) -> None:
+def _begin(out: Path, config: Config) -> None:
     """Tie a new or empty folder to this text and these settings, for good."""
     for path in out.glob("[!.]*"):
         is_begun = (out / "config.json").exists()  # another process may have just done that
         _require(is_begun, f"a new run needs an empty folder: move {path}, or use a new --out")
 
-    # If you have put noise in the loss, or something that changes as it trains, it goes unchecked.
-    print("rehearsing two training steps and one test, on a spare network", flush=True)
-    before = _first_loss(config)
-    _rehearse(config, device)
-    first_loss = before if _first_loss(config) == before else None
+    # These refuse a world in which some probe makes no sense: better now than after training.
+    make_stimuli(config.probes)
+    make_other_stimuli(config.probes)
+
+    # If you have put noise in the loss, it has no one value, and goes unchecked.
+    first, second = _first_loss(config), _first_loss(config)
+    first_loss = first if first == second else None
 
     record = {"format": FORMAT, "version": __version__, "checksum": _crc(_SOURCE)}
     training = {"first_loss": first_loss, "constants": _constants()}
@@ -2678,32 +2643,11 @@ def _begin(out: Path, config: Config, device: str) -> None:
             _write(out / "config.json", _json(record | asdict(config) | training))
 
 
-def _rehearse(config: Config, device: str) -> None:
-    """Try everything, so that a slip in your edit shows before a folder is tied to it."""
-    # Some slips show only in a second step, such as reusing a tensor from the first in the loss.
-    two_steps = 2 * config.batch_size
-    short = replace(config, train_size=two_steps, stills=min(config.stills, 1), lr=1e-9)
-    clips = film(training_scenes(short)[:two_steps])
-    model = make_model(short, device=device)
-    optimizer = make_optimizer(model, short)
-
-    with cpu_settings(short):
-        try:
-            for epoch, _ in develop(model, optimizer, clips, short, quiet=True):
-                if epoch == 1:
-                    break
-        except _Diverged:
-            message = "the loss is huge or NaN within two tiny steps: look for a slip in your edit"
-            raise UserError(message) from None
-
-        _validate(model, clips.to(device), short)
-        portrait = _portrait(model, make_model(short, device="cpu"), [_fixed_clips()] * 2)
-        _packed(portrait | {"state": optimizer.state_dict()["state"]})
-        _make_test(config.probes, device)(model)
-
-
-def _train_seed(run: Run, seed: int, model: RSSM, twin: RSSM, clips: Clips) -> None:
+def _train_seed(run: Run, seed: int, model: RSSM, spare: RSSM, clips: Clips) -> None:
     config, resume = run.config, run.out / f"seed-{seed}/resume.pt"
+    if _device(model).startswith("cuda"):  # or Adam would touch GPU 0 as well, from this thread
+        torch.cuda.set_device(_device(model))
+
     with _lock(resume.parent):
         last = run.last_epoch(seed)
         if last == config.epochs:
@@ -2722,7 +2666,7 @@ def _train_seed(run: Run, seed: int, model: RSSM, twin: RSSM, clips: Clips) -> N
         takes = [run.clips, _fixed_clips()]  # filmed apart, so that noise in the physics shows
         for epoch, loss in develop(model, optimizer, clips, config, seed, saved["epoch"] + 1):
             losses = {"train_loss": float(loss), "val_loss": _validate(model, held_out, config)}
-            run.save(run.snapshot(seed, epoch), **_portrait(model, twin, takes), **losses)
+            run.save(run.snapshot(seed, epoch), **_portrait(model, spare, takes), **losses)
             run.save(resume, epoch=epoch, state=optimizer.state_dict()["state"])
         resume.unlink()
 
@@ -2737,14 +2681,14 @@ def _validate(model: RSSM, held_out: Clips, config: Config) -> float:
 
 
 def _threads(wanted: int, config: Config, device: str) -> ThreadPoolExecutor:
-    """One network keeps a card busy, and a large one a CPU. Past 8, threads mostly wait."""
+    """One network keeps a GPU busy, and a large one a CPU. Past 8, threads mostly wait."""
     side_by_side = device == "cpu" and config.networks == "small"
     return ThreadPoolExecutor(min(wanted, 8) if side_by_side else 1)
 
 
 def report(run: Run, device: str, seeds: Sequence[int] = ()) -> None:
     """Test the finished seeds. If there are none, test the rest, to the last shared epoch."""
-    reached = {seed: run.last_epoch(seed) for seed in seeds or _numbered(run.out, "seed-")}
+    reached = {seed: run.last_epoch(seed) for seed in seeds or run.seeds()}
     finished = [seed for seed in reached if reached[seed] == run.config.epochs]
     seeds = finished or [seed for seed in reached if reached[seed] >= 3]
     _require(seeds, f"{run.out} has under 3 epochs of seeds {list(reached)}: `train` first")
@@ -2769,7 +2713,8 @@ def report(run: Run, device: str, seeds: Sequence[int] = ()) -> None:
             table.append(life)
 
     scores = _column(table, "usual")
-    results = analyse(scores, _column(table, "ask"), _column(table, "other"), config)
+    results = analyse(scores, _column(table, "ask"), _column(table, "other"))
+    results["config"] = _plain(asdict(config))  # as planned, though the run may be unfinished
     results["losses"] = _plain({key: _column(table, key) for key in _LOSSES})
     print(f"\n{summarise(results)}\n", flush=True)
     for seed in reached.keys() - seeds:
@@ -2892,20 +2837,20 @@ def _dispatch(
     # A run's copy of this file starts from that run's settings, and by default works on that run.
     if _is_a_run(_FILE.parent):
         home = Run(_FILE.parent)
-        if home.began_with(_SOURCE) and not preset:
+        message = f"{_FILE} is a run's own copy, and must stay as it was: edit the original"
+        _require(command == "report" or home.began_with(_SOURCE), message)
+        if not preset:
             config = home.config
         if not out:
             out, config = str(home.out), replace(config, seeds=home.seeds())
 
-    folder = Path(out or f"runs/{preset or 'default'}").expanduser()
+    folder = Path(os.path.expanduser(out or f"runs/{preset or 'default'}"))
     config = replace(config, **settings)
 
-    # torchrun starts several processes, which share out the seeds and the cards.
-    ranks = int(os.environ.get("WORLD_SIZE", 1))
-    if ranks > 1:
-        message = "torchrun is for `train`, with a seed for each process"
-        _require(command == "train" and len(config.seeds) >= ranks, message)
-        config = replace(config, seeds=config.seeds[int(os.environ["RANK"]) :: ranks])
+    # torchrun starts several processes, which share out the seeds and the GPUs.
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    message = "torchrun is for `train`, with a seed for each process"
+    _require(ranks == 1 or (command == "train" and len(config.seeds) >= ranks), message)
     if device in ("", "cuda") and torch.cuda.is_available():
         device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
 
@@ -2919,33 +2864,20 @@ def _dispatch(
         raise UserError(f"cannot use {device} ({error!r:.150}): try --device cpu") from None
 
     if command != "report":
-        with _if_out_of_memory(", or give a smaller --batch-size and a new --out"):
-            train(folder, config, device)
+        train(folder, config, device, share=slice(rank % ranks, None, ranks))
 
     if command != "train":
         # A report takes its settings from the folder, and those that you name must agree. So must a
         # preset's, unless the preset is there to name the folder.
         run = Run(folder)
         run.require_settings(asdict(config) if preset and out else settings)
-        seeds = settings.get("seeds", ()) if command == "report" else ()
-        with _if_out_of_memory("" if device == "cpu" else ", or add --device cpu"):
-            report(run, device, seeds)
+        report(run, device, settings.get("seeds", ()) if command == "report" else ())
 
 
 def _is_a_run(folder: Path) -> bool:
     """A config.json alone may be another program's."""
     has_our_files = (folder / ".lock").exists() or bool(_numbered(folder, "seed-"))
     return (folder / "config.json").exists() and has_our_files
-
-
-@contextmanager
-def _if_out_of_memory(other_way: str) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not re.search("(out of|allocate|not enough) memory", str(error)):  # as torch words it
-            raise
-        raise UserError(f"out of memory: free some and repeat the command{other_way}") from None
 
 
 if __name__ == "__main__":

@@ -457,6 +457,12 @@ def test_a_block_that_sinks_into_its_support_is_drawn_in_front_of_it():
     )
 
 
+def test_more_clips_than_fit_in_memory_are_refused_before_any_is_simulated(monkeypatch):
+    monkeypatch.setattr(d, "simulate", lambda *_: pytest.fail("it began to simulate"))
+    with pytest.raises(d.UserError, match="5,000,000 clips.*memory"):
+        d.film(np.broadcast_to(d.sample_scenes(1), 5_000_000))
+
+
 def test_a_video_in_any_other_form_is_refused(model, video):
     others = [video * 255, video - 0.5, video * math.nan, video[0], video.numpy()]
     others += [video.byte(), video[:0]]
@@ -464,6 +470,16 @@ def test_a_video_in_any_other_form_is_refused(model, video):
         for other in others:
             with pytest.raises(d.UserError, match="0 to 1"):
                 use(other)
+
+
+@pytest.mark.parametrize("scale, found", [(255, "51 to 204"), (1 / 255, "0.000784 to 0.00314")])
+def test_one_video_on_another_scale_is_refused_with_its_range(scale, found, model, video):
+    video = video.clamp(0.2, 0.8)
+    video[1] *= scale
+    stimuli = {f"mine_{kind}": video for kind in d.KINDS}
+    for use in (model.surprise, model.imagine, lambda _: d.evaluate(sees_only_motion, stimuli)):
+        with pytest.raises(d.UserError, match=found):
+            use(video)
 
 
 # ==== 4. Probes
@@ -564,6 +580,16 @@ def test_videos_of_any_length_score_as_the_clips_that_they_show(length, model, s
 
     by_hand = model.surprise(videos["mine_violated"])[:, d.RELEASE :].sum(dim=1)
     assert np.allclose(given["surprise"][:, 1], by_hand)
+
+
+def test_an_observer_that_edits_what_it_sees_leaves_the_stimuli_as_they_were(video):
+    def masks_half(videos):
+        videos[..., 32:] = 0
+        return sees_only_motion(videos)
+
+    before = video.clone()
+    d.evaluate(masks_half, {f"mine_{kind}": video for kind in d.KINDS})
+    assert torch.equal(video, before)
 
 
 def test_a_video_that_does_not_fit_its_triple_is_named(video):
@@ -936,18 +962,6 @@ def test_an_epochs_loss_is_the_mean_over_its_clips_though_the_last_batch_is_shor
     assert train_epoch(model, config, clips) == (1 + 2 + 3 + 14) / 4
 
 
-def test_the_thread_that_trains_makes_its_own_card_the_current_one(model, clips, monkeypatch):
-    current = []
-    monkeypatch.setattr(torch.cuda, "set_device", current.append)
-    for device in ("cpu", "cuda:3"):
-        d._use_card(device)
-    assert current == ["cuda:3"]
-
-    monkeypatch.setattr(d, "_use_card", current.append)
-    train_epoch(model, ONE_STEP, clips)
-    assert current == ["cuda:3", "cpu"]
-
-
 def test_a_huge_gradient_is_cut_down_to_size(model, clips):
     config = replace(ONE_STEP, pixel_variance=1e-4)
     train_epoch(model, config, clips)
@@ -1010,12 +1024,12 @@ def test_a_seed_picks_the_first_weights():
 
 
 def test_a_life_is_its_epochs_in_turn_under_its_own_seed(model, clips):
-    config, twin = replace(ONE_STEP, epochs=3), d.make_model(TINY, device="cpu")
+    config, same = replace(ONE_STEP, epochs=3), d.make_model(TINY, device="cpu")
     life = dict(d.develop(model, d.make_optimizer(model, config), clips, config, seed=5))
-    optimizer = d.make_optimizer(twin, config)
+    optimizer = d.make_optimizer(same, config)
     with d.cpu_settings(config):
         assert all(
-            d.train_epoch(twin, optimizer, clips, config, 5, e) == life[e] for e in (1, 2, 3)
+            d.train_epoch(same, optimizer, clips, config, 5, e) == life[e] for e in (1, 2, 3)
         )
 
 
@@ -1050,13 +1064,16 @@ def test_epochs_deal_every_clip_of_the_pool_mixed_and_then_again_in_a_new_order(
     assert sorted(third) == sorted(first) and third != first
 
 
-def test_a_life_has_its_stills_before_epoch_0_and_only_then_sees_anything_move(model, shown):
+def test_a_life_has_its_stills_before_epoch_0_and_only_then_sees_anything_move(
+    model, shown, capsys
+):
     config = replace(TINY, stills=2, train_size=8, batch_size=8, optimizer="sgd", lr=1e-9)
     clips = d.film(d.sample_scenes(8, 1, d.FLOATING)).frames([0, 5, 10, 15])  # of any length
     newborn = weights(model)
     life = d.develop(model, d.make_optimizer(model, config), clips, config)
     assert next(life)[0] == 0 and (weights(model) - newborn).abs().max() > 1e-4  # at Muon's rate
     assert [epoch for epoch, _ in life] == [1, 2, 3]
+    assert re.findall(r"(\w+) \d/", capsys.readouterr().out) == ["stills"] * 2 + ["epoch"] * 3
 
     moves = [bool(batch.poses.diff(dim=1).any()) for batch in shown]
     assert moves == [False, False, True, True, True]
@@ -1081,7 +1098,7 @@ def test_a_network_learns_that_one_block_falls_and_another_stays():
     config = replace(ONE_STEP, epochs=300, free_nats=0, **adam)
     model = d.make_model(config, device="cpu")
     model.decoder = d._small_decoder()  # one of your own may need many more steps
-    list(d.develop(model, d.make_optimizer(model, config), clips, config, quiet=True))
+    list(d.develop(model, d.make_optimizer(model, config), clips, config))
 
     # From the held frames, it imagines each scene's own ending, and not its first frame again.
     video = d.draw(clips)
@@ -1398,7 +1415,10 @@ def test_a_predictor_that_draws_no_block_holds_no_theory(model, world, quickly, 
     def lets_it_vanish(held, frames):
         return torch.stack([held[:, 0], torch.full_like(held[:, 0], d.WALL)], dim=1)
 
-    for predictor in (model.predict, ignores_its_input, lets_it_vanish):
+    def paints_it_dark(held, frames):
+        return torch.full_like(held[:, :2], 0.001)
+
+    for predictor in (model.predict, ignores_its_input, lets_it_vanish, paints_it_dark):
         answer = d.ask(predictor, d.make_questions())
         assert (answer["theory"], answer["draws_block"]) == (None, False)
 
@@ -1494,8 +1514,32 @@ def count(claim, results):
     return int(row(claim, results)[0][0].split()[0])
 
 
+THIRTY_EPOCHS = replace(TINY, epochs=30)  # as a pupil has
 SLOPES, EARLY, PASSED = d._SLOPES_IN_ORDER, d._EARLY_FIRST, d._PASSED
-TWINS = pytest.mark.filterwarnings("ignore:Precision loss")  # in a t-test of equal slopes
+EQUAL_SLOPES = pytest.mark.filterwarnings("ignore:Precision loss")  # in a t-test of equal slopes
+
+
+def test_snapshots_that_are_not_one_an_epoch_for_every_seed_are_refused():
+    life, answers = pupil([9] * 4), theorist("shape")
+    for tables in (
+        {"scores": [life[::2]], "config": THIRTY_EPOCHS},
+        {"scores": [life[1:]], "config": THIRTY_EPOCHS},
+        {"scores": [life, life[:20]]},
+        {"scores": [life], "answers": [answers[::2]]},
+        {"scores": [life, life], "other_scores": [life]},
+    ):
+        with pytest.raises(d.UserError, match="epochs 0 to 30"):
+            d.analyse(**tables)
+
+
+def test_a_rule_or_a_problem_that_only_one_seed_has_is_refused():
+    life, answers = pupil([9] * 4), theorist("shape")
+    with pytest.raises(d.UserError, match="mine"):
+        d.analyse([life, [scores | {"mine": scores["type"]} for scores in life]])
+
+    more = [answer | {"falls": answer["falls"] | {"mine": 1}} for answer in answers]
+    with pytest.raises(d.UserError, match="mine"):
+        d.analyse([life, life], [answers, more])
 
 
 def test_of_all_24_orders_one_is_the_babies_and_four_have_the_early_rules_first(own_tables):
@@ -1517,7 +1561,7 @@ def test_equal_slopes_are_not_in_the_babies_order(own_tables):
     assert count(SLOPES, d.analyse([pupil([16, 16, 22, 25])])) == 0
 
 
-@TWINS
+@EQUAL_SLOPES
 def test_rules_of_the_same_age_may_come_either_way_round_but_both_before_the_next(own_tables):
     d.RULES["type"] = RULES["contact"]
     results = d.analyse([pupil([contact, 18, 22, 25]) for contact in (16, 18, 20, 23)])
@@ -1549,7 +1593,7 @@ def test_an_event_of_ones_own_is_analysed_summarised_and_plotted(own_tables):
     assert "sink" in curves_by_label(d.plot(results)["other_scenes"].axes[1])
 
 
-@TWINS
+@EQUAL_SLOPES
 def test_the_summarys_tables_tell_what_was_planted():
     usual = [pupil([onset, 9, 9, 9]) for onset in (2, 3, 4, 8, 99)]
     usual[1][-1]["type"]["control_accuracy"] = 0  # it had the rule, and forgets it
@@ -1573,7 +1617,7 @@ def test_the_summarys_tables_tell_what_was_planted():
 def test_a_lone_networks_table_has_its_own_error_p_and_verdict():
     life = pupil([9, 9, 9, 99], sizes=[1] * 4)
     life[-1]["contact"]["accuracy"], life[-1]["type"]["accuracy"] = 0.75, 0.74
-    results = d.analyse([life], config=TINY)
+    results = d.analyse([life], config=THIRTY_EPOCHS)
     fit = scipy.stats.linregress(range(30), [scores["type"]["delta_kl"] for scores in life[1:]])
     assert float(row(r"\+/-", results)[0][1]) == pytest.approx(fit.stderr, rel=0.05)
     assert row("p", results)[0][1] == f"{fit.pvalue:.1g}"
@@ -1593,9 +1637,9 @@ def test_with_several_networks_p_comes_from_the_seeds_as_the_interval_does():
 
 def test_a_network_is_named_by_its_seed_if_the_results_have_one_for_each():
     lives = [pupil([4] * 4), pupil([9] * 4)]
-    results = d.analyse(lives, config=replace(TINY, seeds=(7, 0)))
+    results = d.analyse(lives, config=replace(THIRTY_EPOCHS, seeds=(7, 0)))
     assert row("onset.* seed 7", results) + row("onset.* seed 0", results) == [["4"] * 4, ["9"] * 4]
-    assert "seed" not in d.summarise(d.analyse(lives, config=TINY))
+    assert "seed" not in d.summarise(d.analyse(lives, config=THIRTY_EPOCHS))
 
 
 def test_a_setting_that_json_cannot_hold_loses_no_results():
@@ -1623,11 +1667,11 @@ def test_a_fall_that_should_not_happen_is_a_mistake_too(own_tables):
     assert [name for name in PROBLEMS if name in story.splitlines()[0]] == ["shape", "balanced"]
 
 
-@TWINS
+@EQUAL_SLOPES
 def test_the_summary_dates_each_theory_and_ends_with_what_was_found(own_tables):
     answers = [theorist("stays", "type", "stays", "shape"), theorist("middle")]
     usual, other = [pupil([3, 3, 9, 9]), pupil([3, 3, 9, 99])], [pupil([9] * 4)] * 2
-    config = replace(TINY, seeds=(5, 8))
+    config = replace(THIRTY_EPOCHS, seeds=(5, 8))
     first, second, ending = last_paragraphs(3, d.analyse(usual, answers, other, config))
     assert re.search(
         r"seed 5.*right.*\n.*stays.* 0-4, 10-14.*\n.*type.* 5-9.*\n.*right.* 15-30", first
@@ -1730,7 +1774,9 @@ def test_frames_look_the_same_under_any_matplotlib_settings(video, tmp_path, own
 
 # ==== 13 to 15. The run folder and the command line
 
-FLAGS = ["--quick", *map(str, d._flags(SETTINGS))]
+FLAGS = ["--quick"]
+for name, value in SETTINGS.items():
+    FLAGS += [d._flag(name), *map(str, np.ravel(value))]
 
 
 def cli(*arguments, module=d):
@@ -1802,7 +1848,7 @@ def test_each_snapshot_holds_its_own_seeds_weights_and_losses_at_its_own_epoch(
     monkeypatch.setattr(d, "_threads", lambda *_: ThreadPoolExecutor(1))  # so that dropout repeats
     assert cli("train", *FLAGS, "--seeds", 5, 2, "--out", tmp_path) == 0
     progress = re.findall(r"seed (\d)  epoch (\d)", capsys.readouterr().out)
-    assert progress == list(itertools.product("52", "123"))  # and none from the rehearsal
+    assert progress == list(itertools.product("52", "123"))
 
     run, clips = d.Run(tmp_path), d.film(d.training_scenes(TINY))
     held_out = d.draw(d.film(d._everyday_scenes(TINY.val_size, TINY, d._VALIDATION)))
@@ -1869,7 +1915,7 @@ def test_a_bad_command_gets_one_line_that_names_it(flags, tmp_path, refused):
 
 @pytest.mark.parametrize("study", ["replicate", "experiment", "report"])
 def test_every_test_video_is_drawn_where_the_network_is(study, finished, quickly, monkeypatch):
-    """The meta device stands in for a card. It holds no numbers, so we only note what is shown."""
+    """The meta device stands in for a GPU. It holds no numbers, so we only note what is shown."""
     devices = []
 
     class Enough(Exception):

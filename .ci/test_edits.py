@@ -1,8 +1,9 @@
 """A student edits the file, or patches it from a notebook. What may she then do with a run?"""
 
 import json
+import pickle
 import re
-import shlex
+import shutil
 import subprocess
 import sys
 
@@ -62,15 +63,15 @@ def test_another_world_or_network_neither_trains_nor_tests_in_the_folder(edit, o
         student.Run(out).model(0)
 
 
-def test_each_of_the_three_ways_on_works_as_it_is_printed(out, refused):
+def test_each_of_the_three_ways_on_works(out, refused):
     student = imported(edited(*HARMLESS["a rule"]), out.parent)
     command = ["train", *FLAGS, "--seeds", 1, "--out"]
     stopped_before("epoch-002.pt", *command, out)
-    message = refused("new --out, or delete", *command, out, module=student, lines=4)
-    report, go_on = (shlex.split(line.split(": ", 1)[1]) for line in message.splitlines()[2:])
+    message = refused("(?s)new --out.*`report`", *command, out, module=student, lines=4)
+    assert str(out / "dev_sgd.py") in message
 
-    subprocess.run(go_on, check=True)
-    subprocess.run(report, check=True)
+    subprocess.run([sys.executable, out / "dev_sgd.py"], check=True)
+    assert cli("report", "--out", out, module=student) == 0
     results = read(out / "results.json")
     assert results["config"]["seeds"] == [0, 1] and "drop" in results["rules"]
     assert cli(*command, out.with_name("new"), module=student) == 0
@@ -146,54 +147,38 @@ def test_a_byte_order_mark_and_windows_line_endings_are_no_edit(out):
     assert cli("train", *FLAGS, "--seeds", 1, "--out", out, module=student) == 0
 
 
-@pytest.mark.parametrize(
-    "line",
-    ["loss.backward()", "optimizer.step()", "moments = ", "s = prior.mean", "losses = [-elbo"],
-)
-def test_a_slip_in_training_or_in_a_test_leaves_no_folder(line, tmp_path):
+@pytest.mark.parametrize("line", ["body.velocity -= ", "h = self.gru(", "charged_kl = "])
+def test_a_slip_in_the_world_the_network_or_the_loss_leaves_no_folder(line, tmp_path):
     student = imported(edited(line, f"oops; {line}"), tmp_path)
     with pytest.raises(NameError):
-        cli(*FLAGS, "--stills", 1, "--out", tmp_path / "run", module=student)
-    assert not (tmp_path / "run").exists()
-
-
-def test_a_graph_that_is_kept_between_steps_shows_in_the_rehearsal(tmp_path):
-    kept = "kept = loss + kept if step else loss\n        kept.backward()"
-    student = imported(edited("loss.backward()", kept), tmp_path)
-    with pytest.raises(RuntimeError, match="second time"):
         cli(*FLAGS, "--out", tmp_path / "run", module=student)
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("stills", [0, 1])
-@pytest.mark.parametrize("slip", ["(-squared_error).sqrt()", "(0 * squared_error).sqrt()"])
-def test_a_nan_in_the_rehearsal_is_not_blamed_on_the_rate(slip, stills, tmp_path, refused):
-    """The second slip has a sound loss, and a gradient of NaN."""
-    student = imported(edited("= squared_error /", f"= {slip} /"), tmp_path)
-    command = [*FLAGS, "--stills", stills, "--out", tmp_path / "run"]
-    assert "--lr" not in refused("NaN", *command, module=student)
-
-
-def test_the_rehearsal_shows_the_students_prints_and_no_progress(tmp_path, capsys):
-    student = imported(edited("loss.backward()", "loss.backward(); print('mine')"), tmp_path)
-    student._begin(tmp_path / "run", student.Config(batch_size=2, probes=1, stills=9), "cpu")
-    _, *lines = capsys.readouterr().out.splitlines()
-    assert lines == ["mine"] * 4  # two steps on stills, and two on clips
-
-
-def test_a_state_that_could_not_be_loaded_is_never_saved(out, refused):
-    student = imported(edited('state["step"] = 0', 'state["step"] = np.int64(0)'), out.parent)
-    refused("NumPy", *FLAGS, "--out", out.with_name("new"), module=student)
-
-    with pytest.raises(d.UserError, match="NumPy"):  # nor if it first appears later in a run
+def test_a_state_that_could_not_be_loaded_is_never_saved(out):
+    with pytest.raises(pickle.UnpicklingError, match="numpy"):
         d.Run(out).save(out / "seed-0/resume.pt", state={0: np.float64(1)})
     assert not (out / "seed-0/resume.pt").exists()
+
+
+def test_a_snapshot_that_other_code_trained_is_refused_though_all_else_is_alike(out, refused):
+    """The edit leaves the first loss and the reactions alone, so only the checksum can tell."""
+    student = imported(edited("loss.backward()", "(-loss).backward()"), out.parent)
+    assert cli("train", *FLAGS, "--out", out.with_name("other"), module=student) == 0
+    shutil.copy(out.with_name("other") / "seed-0/epoch-002.pt", out / "seed-0")
+    refused("epoch-002.pt is from elsewhere .checksum", "report", "--out", out)
 
 
 def test_a_world_in_which_one_probe_in_many_makes_no_sense_leaves_no_folder(tmp_path, refused):
     student = imported(edited("(0.8, 1.2),", "(0.4, 1.2),"), tmp_path)
     student.make_stimuli(2)  # the first few are fine
     refused("does not fall", *FLAGS, "--probes", 64, "--out", tmp_path / "run", module=student)
+    assert not (tmp_path / "run").exists()
+
+
+def test_other_scenes_that_make_no_sense_leave_no_folder(tmp_path, refused, monkeypatch):
+    monkeypatch.setitem(d.OTHER_SCENES, "overlap", {"supported": 0.9})
+    refused("does not fall", *FLAGS, "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
@@ -227,7 +212,7 @@ ODD_CODE = {  # each with whether its reaction and its first loss can be checked
     ),
     "a loss that changes with the steps taken": (
         True,
-        False,
+        True,
         [
             ("WARM_UP = 0.2", "STEPS = []\nWARM_UP = 0.2"),
             ("loss.backward()", "loss.backward(); STEPS.append(1)"),
@@ -297,14 +282,9 @@ def test_a_run_that_is_killed_before_its_copy_is_written_goes_on(tmp_path, quick
 def test_a_copy_that_was_edited_is_neither_offered_nor_overwritten(out, refused):
     (out / "dev_sgd.py").write_text("my notes")
     student = imported(edited(*HARMLESS["a comment"]), out.parent)
-    refused("use the file that began it", *FLAGS, "--out", out, module=student, lines=4)
+    refused("use the dev_sgd.py that began it", *FLAGS, "--out", out, module=student, lines=4)
     assert cli("train", *FLAGS, "--out", out) == 0
     assert (out / "dev_sgd.py").read_text() == "my notes"
-
-
-def test_nobody_is_told_to_delete_the_folder_that_holds_their_edit(out, refused):
-    student = imported(edited(*HARMLESS["a comment"]), out)
-    refused(r"give a new --out\.\n", *FLAGS, "--out", out, module=student, lines=4)
 
 
 def test_any_layer_may_be_renamed(tmp_path):

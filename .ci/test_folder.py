@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import re
-import shlex
 import shutil
 import signal
 import sqlite3
@@ -65,7 +64,7 @@ def test_finished_stills_are_not_repeated_wherever_the_run_stops(tmp_path, capsy
         stopped_before(stop, *command, tmp_path / stop)
         capsys.readouterr()
         assert cli(*command, tmp_path / stop) == 0
-        assert "epochs of stills" not in capsys.readouterr().out
+        assert "stills" not in capsys.readouterr().out
         assert same_weights(tmp_path / "calm", tmp_path / stop)
 
 
@@ -83,6 +82,7 @@ def test_a_report_covers_the_finished_seeds_or_else_the_others_and_names_the_res
     def covered(*flags):
         assert cli("report", "--out", out / "long", *flags) == 0
         results = read(out / "long/results.json")
+        assert results["config"]["epochs"] == 5  # as planned
         return results["config"]["seeds"], results["epochs"][-1]
 
     command = ["train", *FLAGS, "--epochs", 5, "--out", out / "long", "--seeds"]
@@ -174,7 +174,7 @@ def test_a_disk_that_gives_no_lock_is_not_taken_for_another_process(cause, tmp_p
 # ==== The command line
 
 
-def test_a_card_that_is_found_but_does_not_work_is_no_dead_end(capsys, monkeypatch):
+def test_a_gpu_that_is_found_but_does_not_work_is_no_dead_end(capsys, monkeypatch):
     def no_kernel(*arguments, **named):
         raise RuntimeError("CUDA error: no kernel image is available")
 
@@ -206,50 +206,29 @@ def test_under_torchrun_each_process_takes_its_share_of_the_seeds(tmp_path, monk
         assert d._numbered(tmp_path, "seed-") == trained
 
 
-def on_a_full_card(*arguments):
-    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 640.00 MiB.")
+def test_under_torchrun_the_record_has_every_seed_so_the_copy_finishes_all(tmp_path, quickly):
+    with pytest.MonkeyPatch.context() as torchrun:
+        torchrun.setenv("WORLD_SIZE", "2")
+        torchrun.setenv("RANK", "1")  # and the other process never starts
+        assert cli("train", *FLAGS, "--seeds", 5, 6, 7, "--out", tmp_path) == 0
+    assert read(tmp_path / "config.json")["seeds"] == [5, 6, 7]
+
+    assert cli("train", module=loaded(tmp_path / "dev_sgd.py")) == 0
+    assert [d.Run(tmp_path).last_epoch(seed) for seed in (5, 6, 7)] == [3, 3, 3]
 
 
-def test_running_out_of_memory_at_once_names_the_batch_size(tmp_path, refused, monkeypatch):
-    for elbo in (on_a_full_card, lambda *arguments: torch.empty(2**60, dtype=torch.uint8)):
-        monkeypatch.setattr(d, "elbo", elbo)
-        refused("out of memory.*--batch-size", *FLAGS, "--out", tmp_path / "run")
+def test_too_many_clips_are_refused_and_leave_no_folder(tmp_path, refused):
+    refused("memory.*--train-size", *FLAGS, "--train-size", 1_000_001, "--out", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
 
 
-def test_both_ways_on_work_when_memory_runs_out_in_a_run_that_has_begun(out, capsys):
-    command = ["train", *FLAGS, "--seeds", 1, "--out", out]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(d, "train_epoch", on_a_full_card)
-        assert cli(*command) == 2
-    assert re.search("repeat the command.*--batch-size and a new --out", capsys.readouterr().err)
-    assert cli(*command, "--batch-size", 2, "--out", out.with_name("new")) == 0
-    assert cli(*command) == 0
-
-
-@pytest.mark.parametrize("command", [["report"], FLAGS])
-def test_a_report_that_runs_out_of_memory_advises_only_what_it_uses(
-    command, out, refused, monkeypatch
-):
-    monkeypatch.setattr(d, "ask", on_a_full_card)
-    assert "--" not in refused("out of memory", *command, "--out", out)
-
-    monkeypatch.setattr(torch, "ones", lambda *_, **__: torch.zeros(1))  # so a card is found
-    monkeypatch.setattr(d, "train", lambda *arguments: None)
-    monkeypatch.setattr(d, "_make_test", on_a_full_card)
-    refused("out of memory.*--device cpu", *command, "--out", out, "--device", "cuda:1")
-
-
-def test_a_printed_command_has_its_own_systems_quotes(monkeypatch):
-    python, copy = r"C:\Ann Lee\python.exe", r"runs\my run\dev_sgd.py"
-    monkeypatch.setattr(sys, "executable", python)
-    monkeypatch.setattr(shutil, "which", lambda name: None)
-    monkeypatch.setattr(sys, "platform", "linux")
-    assert shlex.split(d._command(copy, "report")) == [python, copy, "report"]
-
-    monkeypatch.setattr(sys, "platform", "win32")
-    assert d._command(copy, r"runs\quick") == rf'"{python}" "{copy}" runs\quick'
-    monkeypatch.setattr(shutil, "which", lambda name: python)  # an activated environment
-    assert d._command(copy) == f'python "{copy}"'
+def test_a_tilde_is_the_home_folder_unless_it_names_nobody(tmp_path, monkeypatch, quickly):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for typed, meant in (("~/x", "home/x"), ("~runs/x", "~runs/x")):
+        assert cli("train", *FLAGS, "--out", typed) == 0
+        assert d.Run(typed).out.resolve() == tmp_path / meant
+        assert d.Run(typed).last_epoch(0) == 3
 
 
 # ==== A copy knows its folder
@@ -299,7 +278,8 @@ def test_a_copy_may_be_given_its_runs_preset_and_adds_no_seed_of_the_presets(hea
 def test_a_copy_that_is_edited_or_has_damaged_settings_starts_no_other_run(out, refused):
     path = out / "dev_sgd.py"
     path.write_bytes(path.read_bytes() + b"# mine\n")
-    refused("different dev_sgd.py", module=loaded(path), lines=4)
+    for flags in ([], ["--out", out / "new"], ["train", "--quick", "--out", out / "new"]):
+        refused("edit the original", *flags, module=loaded(path))
     (out / "config.json").write_text("{")
     refused("config.json", module=loaded(path))
 
