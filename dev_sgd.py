@@ -53,7 +53,6 @@ import os
 import re
 import sqlite3
 import sys
-import textwrap
 import time
 import zipfile
 import zlib
@@ -78,7 +77,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-__version__ = "5.0.0"
+__version__ = "6.0.0"
 Array = np.ndarray
 Results = dict[str, Any]
 
@@ -88,7 +87,7 @@ Results = dict[str, Any]
 def replicate(
     config: "Config | None" = None, seed: int = 0, device: str | None = None
 ) -> dict[str, float]:
-    """The paper, for the one network that `seed` picks: print(replicate()) takes a few minutes.
+    """The paper, for the one network that `seed` picks: print(replicate()) takes a minute.
 
     The command line takes the same steps in section 14, where it also saves them.
     """
@@ -131,12 +130,12 @@ class Config:
     """The settings. They were tuned until the rules were learned, in whatever order."""
 
     seeds: tuple[int, ...] = (0, 1, 2, 3, 4)  # one network for each; `replicate` trains just one
-    epochs: int = 80  # snapshots to take; a regression needs three
-    train_size: int = 1024  # clips in one epoch
+    epochs: int = 60  # snapshots to take; a regression needs three
+    train_size: int = 912  # clips in one epoch
     pool: int = 32768  # distinct clips; at least train_size are made
-    val_size: int = 256  # held-out clips
+    val_size: int = 32  # held-out clips
     stacks: float = 0.7  # share of clips that start with the block on top
-    probes: int = 128  # test scenes per rule
+    probes: int = 48  # test scenes per rule
 
     networks: str = "small"  # the encoder and decoder
     beta: float = 1.0  # weight of the KL term in the loss
@@ -146,9 +145,9 @@ class Config:
 
     optimizer: str = "muon"  # the kind of gradient step
     schedule: str = "ramp"  # lr goes up and down ("ramp"), falls ("steps"), or stays ("none")
-    lr: float = 4e-3  # highest learning rate
-    batch_size: int = 16  # clips in one gradient step
-    recipe: str = "plain"  # "centred" subtracts the wall from frames, and makes Adam forget sooner
+    lr: float = 7e-3  # highest learning rate
+    batch_size: int = 24  # clips in one gradient step
+    recipe: str = "centred"  # unlike "plain", it takes the wall off frames, and Adam forgets sooner
     stills: int = 0  # epochs of still pictures, before anything moves
     hovering: float = 1 / 3  # of the clips that are not stacks, the share that hover
 
@@ -192,7 +191,10 @@ _ALLOWED: dict[str, Any] = {  # for each setting, (lowest, highest) or a list of
 }
 
 PRESETS = {
-    "quick": Config(seeds=(0,), epochs=14, pool=16384, val_size=128, probes=64),
+    # About the shortest life that passes every rule. So many free nats would spoil a long one.
+    "quick": Config(
+        seeds=(0,), epochs=12, train_size=576, probes=32, free_nats=3.0, pixel_stride=64, lr=1e-2
+    ),
     "default": Config(),
     # The paper's settings (A.2). It gives no pixel variance and no number of seeds: we take 1.
     "paper": Config(
@@ -200,6 +202,7 @@ PRESETS = {
         epochs=200,
         train_size=99_000,
         val_size=1000,
+        probes=128,
         networks="residual",
         free_nats=0.0,
         pixel_variance=1.0,
@@ -208,6 +211,7 @@ PRESETS = {
         schedule="steps",
         lr=1e-3,
         batch_size=32,
+        recipe="plain",
     ),
     # The small network, with the paper's optimiser and its loss as written.
     "adam": Config(
@@ -219,13 +223,25 @@ PRESETS = {
         pixel_variance=1.0,
         optimizer="adam",
         lr=2e-3,
-        recipe="centred",
+        batch_size=16,
     ),
-    # Plain gradient descent, in a network that has first learned to see.
+    # Plain gradient descent, in a network that has first learned from still pictures.
     "sgd": Config(
-        epochs=288, train_size=256, val_size=64, probes=32, optimizer="sgd", lr=1e-4, stills=80
+        epochs=288,
+        train_size=256,
+        val_size=64,
+        probes=32,
+        optimizer="sgd",
+        lr=1e-4,
+        batch_size=16,
+        recipe="plain",
+        stills=40,
     ),
 }
+# Muon at a steady rate, to be compared with --stills 0: do stills change the order of learning?
+PRESETS["seeing"] = replace(
+    PRESETS["sgd"], seeds=(5, 6, 7, 8, 9), epochs=60, optimizer="muon", schedule="none", lr=1e-3
+)
 
 
 # ==== 1. Scenes (the paper's A.1) =================================================================
@@ -692,6 +708,14 @@ def film(scenes: Array, ballast: bool = False) -> Clips:
     return Clips(*(torch.tensor(array, dtype=torch.float32) for array in arrays))
 
 
+def _film_each(sets: dict[str, Array], device: str = "cpu") -> dict[str, Clips]:
+    """Film several sets, of as many scenes each. One call for all of them is much the quickest."""
+    if not sets:
+        return {}
+    clips = film(np.concatenate(list(sets.values()))).to(device)
+    return dict(zip(sets, clips.split(len(clips) // len(sets))))
+
+
 def draw(clips: Clips) -> Tensor:
     """The videos, (n, T, 3, 64, 64) in 0 to 1. They are drawn on the device where the clips are."""
     room, lower, upper = _layers(clips)
@@ -797,16 +821,17 @@ def make_stimuli(
     The observer gets its videos on `device`. For a network on a GPU, name that GPU: clips are tiny,
     and drawing them there is much quicker than sending the videos over.
     """
-    rules = rules or RULES
-    scenes = []
+    rules = RULES if rules is None else rules
+    scenes = {}
     for name, rule in rules.items():
         seed = [_PROBES, *name.encode()]  # the name's bytes, so a new rule changes no old probe
-        scenes.append(sample_scenes(probes, seed, rule.test))
-        scenes.append(sample_scenes(probes, seed, rule.test | rule.control))
-    filmed = film(np.concatenate(scenes)).to(device).split(probes)  # all at once is quickest
+        scenes[f"{name}_expected"] = sample_scenes(probes, seed, rule.test)
+        scenes[f"{name}_control"] = sample_scenes(probes, seed, rule.test | rule.control)
+    filmed = _film_each(scenes, device)
 
     stimuli = {}
-    for name, expected, control in zip(rules, filmed[0::2], filmed[1::2]):
+    for name in rules:
+        expected, control = filmed[f"{name}_expected"], filmed[f"{name}_control"]
         wobble = (control.poses - control.poses[:, :1]).abs().max()  # in pixels or radians
         _require(wobble < 0.1, f"{name!r}: a control block does not stay, in {rules[name]}")
         message = f"{name!r}: a test block does not fall before the clip ends, in {rules[name]}"
@@ -1021,7 +1046,7 @@ class RSSM(nn.Module):
         return features.unflatten(0, video.shape[:2])
 
     def _encode(self, frames: Tensor) -> Tensor:
-        if self.centred:  # the wall becomes 0 and the blocks stand out, which speeds up Adam
+        if self.centred:  # the wall becomes 0 and the blocks stand out, which speeds up learning
             frames = 4 * (frames - WALL)
         return self.encoder(frames)
 
@@ -1311,7 +1336,7 @@ def _learn_to_see(model: RSSM, clips: Clips, config: Config, seed: int) -> None:
 
     # This is a short life of its own. Seeing is not on trial, so it always takes the quick way.
     epochs = max(config.stills, 3)  # a Config takes no fewer
-    lessons = replace(config, epochs=epochs, stills=0, optimizer="muon", schedule="ramp", lr=4e-3)
+    lessons = replace(config, epochs=epochs, stills=0, optimizer="muon", schedule="ramp", lr=1e-2)
     optimizer = make_optimizer(model, lessons)
     for epoch, _ in develop(model, optimizer, stills, lessons, seed, label="stills"):
         if epoch == config.stills:
@@ -1423,7 +1448,7 @@ def _residual_decoder() -> nn.Sequential:
     return nn.Sequential(*layers)
 
 
-MOMENTUM = 0.95  # under Muon, a step follows the mean gradient of the last 20 or so batches
+MOMENTUM = 0.9  # under Muon, a step follows the mean gradient of the last 10 or so batches
 
 
 class Muon(Optimizer):
@@ -1432,45 +1457,32 @@ class Muon(Optimizer):
     So faint directions, such as the tilt of a small block, are not left until last. That makes it
     quick, but it could also hide stages: a simplified Muon does, in linear networks (Dragutinović,
     Zhang and Ranganath, 2026, arXiv 2603.00742). Hence the presets `adam` and `sgd`.
+
+    The usual Muon leaves biases and the output's matrix to Adam; ours treats every weight alike.
     """
 
     def __init__(self, model: RSSM, lr: float) -> None:
-        # Muon is for the hidden matrices. The rest, and the output's matrix, take Adam's step.
-        output = [w for w in model.decoder.parameters() if w.ndim > 1][-1]
-        hidden = [w for w in model.parameters() if w.ndim > 1 and w is not output]
-        others = [w for w in model.parameters() if w.ndim <= 1 or w is output]
-        groups = [{"params": others, "muon": False}, {"params": hidden, "muon": True}]
-        super().__init__(groups, {"lr": lr})
+        super().__init__(model.parameters(), {"lr": lr})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weight in group["params"]:
-                if weight.grad is not None:  # a frozen weight has none
-                    direction = self._direction(weight, weight.grad, group["muon"])
-                    weight.sub_(direction, alpha=group["lr"])
+                if weight.grad is None:  # a frozen weight has none
+                    continue
+                state = self.state[weight]
+                if not state:
+                    state["momentum"] = torch.zeros_like(weight)
 
-    def _direction(self, weight: Tensor, gradient: Tensor, muon: bool) -> Tensor:
-        state = self.state[weight]  # under the names that torch's Adam uses
-        if not state:
-            state["step"] = 0
-            state["exp_avg"] = torch.zeros_like(weight)
-            state["exp_avg_sq"] = torch.zeros_like(weight)
-        state["step"] += 1
-        momentum = state["exp_avg"].lerp_(gradient, 1 - MOMENTUM)
-
-        if muon:
-            look_ahead = momentum.lerp(gradient, 1 - MOMENTUM)  # leans to the newest (Nesterov)
-            return _evened_out(look_ahead)
-
-        mean_square = state["exp_avg_sq"].lerp_(gradient**2, 1 - MOMENTUM)
-        filled = 1 - MOMENTUM ** int(state["step"])  # both means began at 0, which this undoes
-        return momentum / filled / ((mean_square / filled).sqrt() + 1e-8)
+                momentum = state["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
+                look_ahead = momentum.lerp(weight.grad, 1 - MOMENTUM)  # Nesterov's momentum
+                weight.sub_(_evened_out(look_ahead), alpha=group["lr"])
 
 
 def _evened_out(momentum: Tensor) -> Tensor:
     """A step with the momentum's directions, but about equally long in each."""
-    x = momentum.flatten(1) / (momentum.norm() + 1e-7)  # no singular value is now above 1
+    x = torch.atleast_2d(momentum).flatten(1)  # a bias or a scalar is a matrix of one row
+    x = x / (x.norm() + 1e-7)  # no singular value is now above 1
     tall = x.shape[0] > x.shape[1]
     if tall:
         x = x.T  # keeps x @ x.T small
@@ -1483,8 +1495,8 @@ def _evened_out(momentum: Tensor) -> Tensor:
         higher_terms = torch.addmm(square, square, square, beta=b, alpha=c)
         x = torch.addmm(x, higher_terms, x, beta=a)
 
-    # Make it about as long as Adam's step, so that one lr serves both. This scale is Moonshot's
-    # (Liu et al., 2025, arXiv 2502.16982).
+    # Give its entries a size of about 0.2, whatever the matrix's shape, so that one lr serves all.
+    # This scale is Moonshot's (Liu et al., 2025, arXiv 2502.16982).
     x = x * (0.2 * x.shape[1] ** 0.5)
     if tall:
         x = x.T
@@ -1542,7 +1554,7 @@ def cpu_settings(config: Config) -> Iterator[None]:
 def experiment(
     config: Config | None = None, device: str | None = None, clips: Clips | None = None
 ) -> Results:
-    """The whole study, in memory: print(summarise(experiment())) takes a few minutes.
+    """The whole study, in memory: print(summarise(experiment())) takes a minute.
 
     To bring your own world, pass its clips. To bring your own model, copy this function.
     """
@@ -1559,21 +1571,21 @@ def experiment(
             life = develop(model, make_optimizer(model, config), clips, config, seed)
             table.append([test(model) for _ in life])
 
-    # Fit the lines, and look for stages (11).
-    return analyse(_column(table, "usual"), _column(table, "ask"), _column(table, "other"), config)
+    # Fit the lines, date the rules, and look for stages (11).
+    return analyse(**{key: _column(table, key) for key in table[0][0]}, config=config)
 
 
 def _make_test(probes: int, device: str) -> Callable[[RSSM], Results]:
-    """All that we do to a snapshot: the paper's test twice (sections 4 and 9), and our own (10)."""
-    stimuli = make_stimuli(probes, device=device)
-    other_stimuli = make_other_stimuli(probes, device)
-    questions = make_questions(device)
+    """All that we do to a snapshot: the paper's test (4) and ours (10), in two sets of scenes."""
+    stimuli, other_stimuli = make_stimuli(probes, device=device), make_other_stimuli(probes, device)
+    questions, other_questions = make_questions(device), make_other_questions(device)
 
     def test(model: RSSM) -> Results:
-        return {
-            "usual": evaluate(model.surprise, stimuli),
-            "other": evaluate(model.surprise, other_stimuli),
-            "ask": ask(model.predict, questions),
+        return {  # by the names of `analyse`'s arguments
+            "scores": evaluate(model.surprise, stimuli),
+            "answers": ask(model.predict, questions),
+            "other_scores": evaluate(model.surprise, other_stimuli),
+            "other_answers": ask(model.predict, other_questions) if other_questions else {},
         }
 
     return test
@@ -1621,13 +1633,18 @@ OTHER_SCENES: dict[str, Ranges] = {  # changes to each rule's `test`
 }
 
 
-def make_other_stimuli(probes: int = 128, device: str = "cpu") -> dict[str, Clips]:
-    """As `make_stimuli`, for the rules that have other scenes. Half as many probes are enough."""
+def _other_rules() -> dict[str, Rule]:
+    """The rules that have other scenes, with those in place of the usual ones."""
     rules = {}
     for name, rule in RULES.items():
         if name in OTHER_SCENES:
             rules[name] = rule._replace(test=rule.test | OTHER_SCENES[name])
-    return make_stimuli(math.ceil(probes / 2), rules, device) if rules else {}
+    return rules
+
+
+def make_other_stimuli(probes: int = 128, device: str = "cpu") -> dict[str, Clips]:
+    """As `make_stimuli`, in the other scenes. Half as many probes are enough."""
+    return make_stimuli(math.ceil(probes / 2), _other_rules(), device)
 
 
 # ==== 10. Predictions (Siegler's rule assessment, 1976) ===========================================
@@ -1683,9 +1700,13 @@ def make_questions(device: str = "cpu") -> dict[str, Clips]:
         scenes[name] = sample_scenes(_SCENES_PER_PROBLEM, [_QUESTIONS, *name.encode()], ranges)
     scenes[_LOWERED] = scenes["hovering"].copy()
     scenes[_LOWERED]["lift"] = 0
+    return _film_each(scenes, device)
 
-    clips = film(np.concatenate(list(scenes.values())))  # all at once is quickest
-    return dict(zip(scenes, clips.to(device).split(_SCENES_PER_PROBLEM)))
+
+def make_other_questions(device: str = "cpu") -> dict[str, Clips]:
+    """The clips of each rule's fall in its other scenes (section 9)."""
+    n, rules = _SCENES_PER_PROBLEM, _other_rules()
+    return _film_each({name: sample_scenes(n, 0, rules[name].test) for name in rules}, device)
 
 
 def ask(predictor: Predictor, questions: dict[str, Clips]) -> Results:
@@ -1697,6 +1718,8 @@ def ask(predictor: Predictor, questions: dict[str, Clips]) -> Results:
     draws_block   whether its pictures show the block; if not, the rest means nothing
     draws_gap     the share of hovering blocks that it draws in mid-air while they are held
     theory        the one that the falls fit, or None
+
+    The last two are given only for the whole set of `make_questions`.
     """
     seen = {}
     for name, clips in questions.items():
@@ -1712,22 +1735,23 @@ def ask(predictor: Predictor, questions: dict[str, Clips]) -> Results:
     drawn_last = min(each.drawn_last for each in seen.values())
     draws_block = bool(drawn_held >= _MIN_DRAWN and drawn_last >= _MIN_DRAWN)
 
-    # A block may be left hanging because its gap was never seen, which is no fault of physics. The
-    # gap counts as seen if the block is drawn higher than when lowered, by half of the truth.
-    drawn_gap = seen[_LOWERED].row - seen["hovering"].row
-    true_gap = questions["hovering"].poses[:, 0, 1] - questions[_LOWERED].poses[:, 0, 1]
-
     problems = [name for name in questions if name != _LOWERED]
     falls = {name: _share(seen[name].fell) for name in problems}
-    theory = _theory(falls)
-    return {
+    answer = {
         "falls": falls,
         "fell": {name: seen[name].fell.tolist() for name in problems},
         "truth": {name: _share(_falls(questions[name])) for name in problems},
         "draws_block": draws_block,
-        "draws_gap": _share(drawn_gap > true_gap / 2),
-        "theory": theory if draws_block else None,
     }
+    if _LOWERED not in questions:
+        return answer
+
+    # A block may be left hanging because its gap was never seen, which is no fault of physics. The
+    # gap counts as seen if the block is drawn higher than when lowered, by half of the truth.
+    drawn_gap = seen[_LOWERED].row - seen["hovering"].row
+    true_gap = questions["hovering"].poses[:, 0, 1] - questions[_LOWERED].poses[:, 0, 1]
+    draws_gap, theory = _share(drawn_gap > true_gap / 2), _theory(falls)
+    return answer | {"draws_gap": draws_gap, "theory": theory if draws_block else None}
 
 
 class _Seen(NamedTuple):
@@ -1806,7 +1830,9 @@ def _share(yes: Tensor) -> float:
 # independent samples, so a line's error flatters. We report that regression as it is, and beside it
 # onsets and theories, with the seed as the unit of evidence.
 #
-#     onset   the first of three epochs in a row at which both accuracies pass
+#     onset   the first of three epochs in a row at which both accuracies pass or, for an imagined
+#             fall, at which the block is drawn and the share of falls passes
+#     lead    the epochs from the onset of a network's last early fall to that of its first late one
 
 PASS = 0.75  # the accuracy that counts as having a rule: halfway from chance to perfect
 STREAK = 3  # snapshots in a row, so that a lucky one is no onset
@@ -1819,20 +1845,22 @@ def analyse(
     answers: Table | None = None,
     other_scores: Table | None = None,
     config: Config | None = None,
+    other_answers: Table | None = None,
 ) -> Results:
     """Curves by [seed][epoch], and each seed's lines and onsets, as plain lists and dictionaries.
 
     scores         what `evaluate` returned, by [seed][epoch]
     answers        what `ask` returned, likewise
     other_scores   what `evaluate` returned for the other scenes, likewise
-    config         the settings, for the record; then every one of their epochs must be there
+    config         the settings, for the record
+    other_answers  what `ask` returned for `make_other_questions`, by [seed][epoch]
 
     Ages come from RULES. A rule that is not there, or has no age, takes no part in the order.
     """
     # A snapshot's place in its list is its epoch, so one that is left out would bend every line.
     epochs = list(range(config.epochs + 1 if config else len(scores[0])))
     _require(len(epochs) > 3, "a line needs scores[seed][epoch] for epochs 0 to 3, at least")
-    for table in filter(None, [scores, answers, other_scores]):
+    for table in filter(None, [scores, answers, other_scores, other_answers]):
         found, wanted = [len(life) for life in table], [len(epochs)] * len(scores)
         message = f"epochs 0 to {epochs[-1]} need {wanted} snapshots, seed by seed, and not {found}"
         _require(found == wanted, message)
@@ -1842,12 +1870,7 @@ def analyse(
     if other_scores:
         results["other_scenes"] = _analyse_rules(other_scores)
     if answers:
-        falls = _column(answers, "falls")
-        results["predictions"] = {
-            "falls": {name: _column(falls, name) for name in _names(falls)},
-            "truth": answers[0][0]["truth"],
-            **{key: _column(answers, key) for key in ("draws_block", "draws_gap", "theory")},
-        }
+        results["predictions"] = _analyse_predictions(answers, other_answers)
     if config:
         results["config"] = asdict(config)
     return _plain(results)
@@ -1877,6 +1900,47 @@ def _analyse_rules(scores: Table) -> Results:
     return rules
 
 
+def _analyse_predictions(answers: Table, other_answers: Table | None) -> Results:
+    sets = {"usual": _fall_curves(answers)}
+    predictions: Results = {key: _column(answers, key) for key in ("draws_gap", "theory")}
+    if other_answers and other_answers[0][0]:
+        predictions["other_scenes"] = sets["other"] = _fall_curves(other_answers)
+
+    predictions |= sets["usual"] | {"onsets": {}, "lead": {}}
+    for scenes, curves in sets.items():
+        falls = [name for name, truth in curves["truth"].items() if truth >= PASS]
+        onsets = {name: [_onset(life) for life in _imagined(curves, name)] for name in falls}
+        predictions["onsets"][scenes] = onsets
+        predictions["lead"][scenes] = _lead(onsets, never=len(answers[0]))
+    return predictions
+
+
+def _fall_curves(answers: Table) -> Results:
+    falls = _column(answers, "falls")
+    return {
+        "falls": {name: _column(falls, name) for name in _names(falls)},
+        "truth": answers[0][0]["truth"],
+        "draws_block": _column(answers, "draws_block"),
+    }
+
+
+def _imagined(curves: Results, name: str) -> Array:
+    """The share of falls by [seed][epoch]. A snapshot that draws no block imagines none."""
+    return np.multiply(curves["falls"][name], curves["draws_block"])
+
+
+def _lead(onsets: Results, never: int) -> Array | None:
+    """By seed, if there are early and late falls. `never` is the epoch after the last."""
+    early: list[list[int]] = []
+    late: list[list[int]] = []
+    for name, rule in RULES.items():
+        if name in onsets and rule.months is not None:
+            dates = [never if onset is None else onset for onset in onsets[name]]
+            group = early if rule.months < EARLY else late
+            group.append(dates)
+    return np.min(late, axis=0) - np.max(early, axis=0) if early and late else None
+
+
 def _names(table: Table) -> list[str]:
     """The rules or problems that were tested."""
     names = list(table[0][0])
@@ -1897,10 +1961,10 @@ def _plain(data: Any) -> Any:
     return json.loads(text, parse_constant=lambda _: None)
 
 
-def _onset(accuracy: Array) -> int | None:
+def _onset(shares: Array) -> int | None:
     """The first epoch that starts a streak of passes."""
-    for epoch in range(len(accuracy) - STREAK + 1):
-        if min(accuracy[epoch : epoch + STREAK]) >= PASS:
+    for epoch in range(len(shares) - STREAK + 1):
+        if min(shares[epoch : epoch + STREAK]) >= PASS:
             return epoch
     return None
 
@@ -1910,9 +1974,9 @@ def _margin(samples: Any) -> float:
     return scipy.stats.t.ppf(0.975, len(samples) - 1) * scipy.stats.sem(samples)
 
 
-def _onsets(rule: Results) -> Array:
-    """By seed. A rule that is never passed comes after all of those that are."""
-    return np.array([math.inf if onset is None else onset for onset in rule["onset"]])
+def _dates(onsets: list[int | None]) -> Array:
+    """By seed. What is never passed comes after all that is."""
+    return np.array([math.inf if onset is None else onset for onset in onsets])
 
 
 _SLOPES_IN_ORDER = "slopes in the babies' order"
@@ -1929,7 +1993,7 @@ def _claims(rules: Results) -> dict[str, Array]:
         if first["months"] < second["months"]:
             steeper.append(np.greater(first["slope"], second["slope"]))
         if first["months"] < EARLY <= second["months"]:
-            sooner.append(_onsets(first) < _onsets(second))
+            sooner.append(_dates(first["onset"]) < _dates(second["onset"]))
 
     passed = [rule["learned"] for rule in rules.values()]
     checks = {_SLOPES_IN_ORDER: steeper, _EARLY_FIRST: sooner, _PASSED: passed}
@@ -1955,36 +2019,38 @@ with its weight over the support (shape).
   verdict   a rule is passed if both of those shares are at least {PASS}
   onset     the first of {STREAK} epochs in a row at which it was passed
 
-The early rules are those that babies have before {EARLY} months. A network learns
-them first if all of their onsets come before those of the later rules."""
+The early rules are those that babies have before {EARLY} months. They come first if
+all of their onsets come before those of the late rules."""
 
-_SCENE_SETS = {
-    "rules": "The usual scenes.",
-    "other_scenes": "Other scenes: the same rules, with shorter falls and bolder tumbles.",
+_FALLS_LEGEND = f"""\
+We also let a network imagine what happens to a block that is let go.
+
+  onset     the first of {STREAK} epochs in a row at which it draws the block, and
+            imagines at least {PASS} of the falls
+  lead      the epochs from the last early onset to the first late one; "never"
+            counts as the epoch after the last
+  stage     a baby's answers, by some of the rules only, for {STREAK} epochs in a row"""
+
+_SCENE_SETS = {  # by their keys in the results
+    "rules": "the usual scenes",
+    "other_scenes": "the other scenes, with shorter falls and bolder tumbles",
 }
-
-_THEORIES_LEGEND = """\
-We also let a network imagine which blocks fall, and see which theory fits that.
-
-  stays     nothing falls
-  contact, type, overlap
-            a baby's stages: that rule and the earlier ones, but no later one
-  middle    a shortcut: a block falls if the middle of its area is past the
-            edge, so one that hovers above its support is left hanging"""
 
 
 def summarise(results: Results, legends: bool = True) -> str:
     """What `analyse` found. The `legends` explain it to someone who has not read this file."""
     networks = _network_names(results)
     paragraphs = [_RULES_LEGEND] if legends else []
-    for key, title in _SCENE_SETS.items():
+    for key, scenes in _SCENE_SETS.items():
         if results.get(key):
-            paragraphs += [title, _table(results[key], networks)]
+            paragraphs += [f"Surprise in {scenes}:", _rules_table(results[key], networks)]
 
-    if predictions := results.get("predictions"):
-        if legends:
-            paragraphs.append(_THEORIES_LEGEND)
-        paragraphs += [_life_story(predictions, i, name) for i, name in enumerate(networks)]
+    predictions = results.get("predictions", {})
+    if legends and predictions:
+        paragraphs.append(_FALLS_LEGEND)
+    for scenes in predictions.get("onsets", {}):
+        title = f"Imagined falls in the {scenes} scenes:"
+        paragraphs += [title, _falls_table(predictions, scenes, networks)]
     return "\n\n".join([*paragraphs, _conclusion(results)])
 
 
@@ -1997,20 +2063,31 @@ def _network_names(results: Results) -> list[str]:
     return [f"network {i + 1}" for i in range(n)]
 
 
-def _table(rules: Results, networks: list[str]) -> str:
-    """A column for each rule, and under them the counts."""
-    columns = [_findings(name, rule, networks) for name, rule in rules.items()]
-    width = 2 + max(len(cell) for column in columns for cell in column.values())
-    lines = []
-    for label in columns[0]:
-        lines.append(f"  {label:22}" + "".join(column[label].rjust(width) for column in columns))
-    for claim, yes in _claims(rules).items():
-        lines.append(f"  {claim}: {_count(yes)} networks")
+def _rules_table(rules: Results, networks: list[str]) -> str:
+    lines = _table([_findings(name, rule, networks) for name, rule in rules.items()])
+    lines += [f"  {claim}: {_count(yes)}" for claim, yes in _claims(rules).items()]
     return "\n".join(lines)
 
 
+def _falls_table(predictions: Results, scenes: str, networks: list[str]) -> str:
+    onsets, leads = predictions["onsets"][scenes], predictions["lead"][scenes]
+    columns = [{"fall": name} | _onset_rows(onsets[name], networks) for name in onsets]
+    if leads:
+        columns.append({"fall": "lead"} | _onset_rows(leads, networks))
+    return "\n".join(_table(columns))
+
+
+def _table(columns: list[dict[str, str]]) -> list[str]:
+    """Lines of text, from each column's cells by the label of their row."""
+    lines = [f"  {label:21}" for label in columns[0]]
+    for column in columns:
+        width = 2 + max(map(len, column.values()))
+        lines = [line + cell.rjust(width) for line, cell in zip(lines, column.values())]
+    return lines
+
+
 def _findings(name: str, rule: Results, networks: list[str]) -> dict[str, str]:
-    """One rule's column, by the label of each row. Of several networks, it gives the mean."""
+    """One rule's column. Of several networks, it gives the mean."""
     is_lone = len(networks) == 1
     if is_lone:  # then its epochs are all the evidence that there is
         error, p = rule["stderr"][0] or 0, regress(rule["delta_kl"][0]).pvalue
@@ -2029,79 +2106,56 @@ def _findings(name: str, rule: Results, networks: list[str]) -> dict[str, str]:
         "control": f"{np.mean(rule['control_accuracy'], axis=0)[-1]:.2f}",
         "verdict": verdict if is_lone else f"{_count(rule['learned'])} pass",
     }
-    for network, onset in zip(networks, _onsets(rule)):
-        rows[f"onset in {network}"] = f"{onset:g}".replace("inf", "never")
-    if not is_lone:
-        rows["median onset"] = f"{np.median(_onsets(rule)):g}".replace("inf", "never")
-    return rows
+    return rows | _onset_rows(rule["onset"], networks)
 
 
-def _life_story(predictions: Results, i: int, network: str) -> str:
-    """What does the i-th network still get wrong at the end, and when did it hold each theory?"""
-    wrong = []
-    for name, truth in predictions["truth"].items():
-        if abs(predictions["falls"][name][i][-1] - truth) > TOLERANCE:
-            wrong.append(name)
-    ending = f"is wrong in these scenes: {', '.join(wrong)}" if wrong else "gets every scene right"
-    if not predictions["draws_block"][i][-1]:
-        ending = "draws no block"
-
-    held: dict[str, list[str]] = {}
-    for theory, first, last in _spells(predictions["theory"][i]):
-        held.setdefault(theory, []).append(f"{first}-{last}" if last > first else f"{first}")
-
-    lines = [f"At the end, {network} {ending}."]
-    for theory, when in held.items():
-        did = "answered rightly, by all four rules," if theory == "shape" else f"held '{theory}'"
-        lines.append(f"  It {did} in epochs {', '.join(when)}.")
-    if not held:
-        lines.append("  It never held a theory.")
-    return "\n".join(textwrap.fill(line, 80, subsequent_indent="    ") for line in lines)
-
-
-def _spells(theories: list[str | None]) -> Iterator[tuple[str, int, int]]:
-    """Each unbroken stretch of one theory, with its first and last epoch."""
-    for theory, group in itertools.groupby(range(len(theories)), key=lambda i: theories[i]):
-        epochs = list(group)
-        if theory:
-            yield theory, epochs[0], epochs[-1]
+def _onset_rows(onsets: list[int | None], networks: list[str]) -> dict[str, str]:
+    rows = {f"onset in {network}": date for network, date in zip(networks, _dates(onsets))}
+    if len(networks) > 1:
+        rows["median onset"] = np.median(_dates(onsets))
+    return {label: f"{date:g}".replace("inf", "never") for label, date in rows.items()}
 
 
 def _conclusion(results: Results) -> str:
     """Did the run work, and what did it find?"""
-    usual, other = _claims(results["rules"]), _claims(results.get("other_scenes", {}))
-    failed = [name for name, rule in results["rules"].items() if not all(rule["learned"])]
-    text = f"{_count(usual[_PASSED])} networks pass every rule"
-    text += f" (failed: {', '.join(failed)})." if failed else "."
-
-    findings = []
-    if _EARLY_FIRST in usual:
-        findings.append(f"{_count(usual[_EARLY_FIRST])} learned the early rules first")
-        if _EARLY_FIRST in other:
-            findings[0] += f" (in the other scenes, {_count(other[_EARLY_FIRST])})"
+    who = _who(_claims(results["rules"])[_PASSED], "passed", "did not pass")
+    lines = [f"By surprise, {who} every rule."]
+    for scenes, key in (("usual", "rules"), ("other", "other_scenes")):
+        claims = _claims(results.get(key, {}))
+        if _EARLY_FIRST in claims:
+            who = _who(claims[_EARLY_FIRST], "passed", "did not pass")
+            lines.append(f"By surprise, {who} the early rules first in the {scenes} scenes.")
 
     if predictions := results.get("predictions"):
         blind = [not life[-1] for life in predictions["draws_block"]]
-        failure = f"Training failed: {_count(blind)} networks draw no block"
-        training = failure if any(blind) else "Training worked: the block is drawn"
-        text = f"{training}, and {text}"
+        failure = f"Training failed: {_who(blind, 'drew', '')} no block."
+        lines.insert(0, failure if any(blind) else "Training worked: the block is drawn.")
 
-        staged = _count([_holds_a_stage(life) for life in predictions["theory"]])
-        lasting = f"for {STREAK} epochs in a row"
-        findings.append(f"{staged} made a baby's mistakes in imagined falls {lasting}")
+        for scenes, leads in predictions.get("lead", {}).items():
+            if leads:
+                who = _who(np.greater(leads, 0), "imagined", "did not imagine")
+                lines.append(f"In the {scenes} scenes, {who} the early falls first.")
 
-    if findings:
-        text += f" On the way, {', and '.join(findings)}."
-    return textwrap.fill(text, 80)
+        who = _who([_holds_a_stage(life) for life in predictions["theory"]], "held", "never held")
+        lines.append(f"In imagined falls, {who} a baby's stage.")
+    return "\n".join(lines)
 
 
 def _holds_a_stage(theories: list[str | None]) -> bool:
-    spells = _spells(theories)
-    return any(theory in STAGES and last - first + 1 >= STREAK for theory, first, last in spells)
+    return any(_onset(np.array(theories) == stage) is not None for stage in STAGES)
+
+
+def _who(yes: Any, did: str, did_not: str) -> str:
+    """How a sentence begins: with a count of several networks, or in words for one."""
+    if len(yes) > 1:
+        return f"{_count(yes)} networks {did}"
+    return f"the network {did if yes[0] else did_not}"
 
 
 def _count(yes: Any) -> str:
-    return f"{sum(yes)} of {len(yes)}"
+    if len(yes) > 1:
+        return f"{sum(yes)} of {len(yes)}"
+    return "yes" if yes[0] else "no"
 
 
 # Appendix: you may skip it ########################################################################
@@ -2166,7 +2220,7 @@ def _delta_kl_panel(ax: Axes, rules: Results) -> None:
         ax.plot(x, line, color=colour, label=f"{name} (slope {fit.slope:.3g})")
         ax.fill_between(x, line - width, line + width, color=colour, alpha=0.25)
 
-        for epochs in np.array_split(x, min(8, len(x) // 3)):  # by default, bins of ten
+        for epochs in np.array_split(x, min(8, len(x) // 3)):  # up to eight bins
             points = mean[epochs]
             ax.errorbar(epochs.mean(), points.mean(), _margin(points), fmt="o", color=colour)
 
@@ -2198,21 +2252,24 @@ def _other_scenes_figure(results: Results) -> Figure:
     axes = lines.subplots(1, 2, sharey=True)
 
     both = [*results["rules"].values(), *results["other_scenes"].values()]
-    names = [name for name in results["other_scenes"] if name in OTHER_SCENES and name in RULES]
-    for half, ax, (key, title) in zip(halves, axes, _SCENE_SETS.items()):
-        half.suptitle(title.rstrip("."), weight="bold", size="medium")
+    names = [name for name in _other_rules() if name in results["other_scenes"]]
+    for half, ax, key, rules in zip(halves, axes, _SCENE_SETS, (RULES, _other_rules())):
+        half.suptitle(_SCENE_SETS[key].capitalize(), weight="bold", size="medium")
+        clips = _film_each({name: _typical_scene(rules[name].test) for name in names})
         for column, name in enumerate(names, 1):
-            changes = OTHER_SCENES[name] if key == "other_scenes" else {}
-            _scene(half.add_subplot(1, len(names), column, title=name), RULES[name].test | changes)
+            _path_panel(half.add_subplot(1, len(names), column, title=name), clips[name])
         _delta_kl_panel(ax, results[key])
         _cut_off_the_first_shock(ax, both)
     return figure
 
 
-def _scene(ax: Axes, ranges: Ranges) -> None:
-    """From close by, the scene in the middle of these ranges, and where its block goes."""
-    typical: Ranges = {name: float(np.mean(limits)) for name, limits in (RANGES | ranges).items()}
-    clip = film(sample_scenes(1, ranges=typical | {"side": 1, "hue": 0.58}))
+def _typical_scene(ranges: Ranges) -> Array:
+    middle: Ranges = {name: float(np.mean(limits)) for name, limits in (RANGES | ranges).items()}
+    return sample_scenes(1, ranges=middle | {"side": 1, "hue": 0.58})
+
+
+def _path_panel(ax: Axes, clip: Clips) -> None:
+    """A scene from close by, and where its block goes."""
     video, later = draw(clip)[0], FRAMES // 2
     _strip(ax, video[:1].lerp(video[later], 0.25), "")
 
@@ -2237,17 +2294,25 @@ def _accuracy_figure(rules: Results) -> Figure:
 
 
 def _development_figure(predictions: Results) -> Figure:
-    """How often the snapshots expect a fall in each problem, for the mean over seeds."""
-    figure, ax = plt.subplots(figsize=(10, 4))
-    fog = np.logical_not(predictions["draws_block"])  # these snapshots are left out of the means
-    for name, colour in zip(predictions["falls"], itertools.cycle(_COLOURS)):
-        falls = np.ma.array(predictions["falls"][name], mask=fog).mean(axis=0)
-        ax.plot(falls, "-" if predictions["truth"][name] else "--", color=colour, label=name)
-
-    ax.set_title("How often it imagines a fall, once it draws the block")
-    ax.set(xlabel="epoch", ylabel="share of scenes")
-    ax.legend(title="dashed: should stay", bbox_to_anchor=(1, 1))
+    sets = {"usual": predictions, "other": predictions.get("other_scenes")}
+    shown = {scenes: curves for scenes, curves in sets.items() if curves}
+    figure, (axes,) = plt.subplots(1, len(shown), sharey=True, squeeze=False, figsize=(11, 4))
+    for ax, (scenes, curves) in zip(axes, shown.items()):
+        _falls_panel(ax, curves, f"Imagined falls in the {scenes} scenes")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center")
     return figure
+
+
+def _falls_panel(ax: Axes, curves: Results, title: str) -> None:
+    """How often the snapshots imagine a fall in each problem, for the mean over seeds."""
+    for name, colour in zip(curves["falls"], itertools.cycle(_COLOURS)):
+        style, label = ("-", name) if curves["truth"][name] else ("--", f"{name} (should stay)")
+        ax.plot(_imagined(curves, name).mean(axis=0), style, color=colour, label=label)
+
+    blind = 1 - np.mean(curves["draws_block"], axis=0)
+    ax.fill_between(range(len(blind)), blind, color="0.9", label="no block drawn")
+    ax.axhline(PASS, color="gray", linestyle=":", label="pass mark")
+    ax.set(title=title, xlabel="epoch", ylabel="share of scenes")
 
 
 def _surprise_figure(model: RSSM, stimuli: dict[str, Clips], name: str) -> Figure:
@@ -2286,17 +2351,22 @@ def show(videos: dict[str, Tensor], path: str | Path | None = None) -> Figure:
     return figure
 
 
+@_our_style()
 def _save_gif(strips: list[tuple[str, Tensor]], path: str | Path) -> None:
     """The videos play side by side. A short one holds its last frame."""
+    plt.rcParams["figure.constrained_layout.use"] = False  # or the frames would shift about
     figure = Figure(figsize=(1.7 * len(strips), 2.3))
+    figure.subplots_adjust(left=0.01, right=0.99, bottom=0, top=0.8, wspace=0.03)
+    axes = [figure.add_subplot(1, len(strips), i + 1) for i in range(len(strips))]
     writer = PillowWriter(fps=8)
     with writer.saving(figure, path, dpi=100):
         for frame in range(max(len(video) for _, video in strips)):
-            figure.clear()
-            for column, (label, video) in enumerate(strips, 1):
-                ax = figure.add_subplot(1, len(strips), column, title=label)
+            for ax, (label, video) in zip(axes, strips):
+                ax.set_title(label)
                 _strip(ax, video[: frame + 1][-1:], "")
             writer.grab_frame()
+            for ax in axes:  # much quicker than making the axes anew
+                ax.images[0].remove()
 
 
 def _strip(ax: Axes, video: Tensor, label: str) -> None:
@@ -2366,16 +2436,14 @@ class Run:
         path = self.snapshot(seed, epoch)
         saved = self.load(path)
 
-        owner = self.copy if self.has_copy() else "the dev_sgd.py that trained it"
-        advice = f"Open it with {owner}, or train into a new --out. "
+        advice = f"Open it with {self.owner()}, or train into a new --out. "
         advice += "A notebook may need a restart, and whatever it had set for that run."
         with torch.random.fork_rng(devices=[]):  # which then puts the caller's random numbers back
             model = make_model(self.config, seed, "cpu")
             try:
                 model.load_state_dict(saved["model"])
             except RuntimeError:
-                message = f"the weights in {path} do not fit this network. {advice}"
-                raise UserError(message) from None
+                raise UserError(f"{path} does not fit this network. {advice}") from None
 
             # Another kind of CPU moves a reaction by under a millionth, and an edit by far more.
             takes = (_fixed_clips() if again else self.clips for again in range(_TRIES))
@@ -2387,9 +2455,10 @@ class Run:
     def began_with(self, source: bytes) -> bool:
         return self.record.get("checksum") == _crc(source)
 
-    def has_copy(self) -> bool:
-        """A folder has none before format 7, and a copy that was edited is no longer one."""
-        return self.copy.exists() and self.began_with(self.copy.read_bytes())
+    def owner(self) -> str:
+        """A folder has no copy before format 7, and a copy that was edited is no longer one."""
+        has_copy = self.copy.exists() and self.began_with(self.copy.read_bytes())
+        return str(self.copy) if has_copy else "the dev_sgd.py that began it"
 
     def require_settings(self, settings: Results) -> None:
         """A run keeps its first settings, except that any seed may join it."""
@@ -2429,9 +2498,8 @@ class Run:
 
         ours = self._origin(path)
         for name, value in saved.get("origin", {}).items():  # before format 6, files have none
-            _require(
-                value == ours.get(name), f"{path} is from elsewhere ({name} {value}): {advice}"
-            )
+            message = f"{path} is from elsewhere ({name} {value}): {advice}"
+            _require(value == ours.get(name), message)
         return saved
 
     def _origin(self, path: Path) -> Results:
@@ -2516,16 +2584,12 @@ def _numbered(folder: Path, prefix: str) -> list[int]:
 def _lock(folder: Path, patience: float = 0) -> closing:
     """For `with`: be a folder's only writer. SQLite's lock is portable, and dies with us."""
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / ".lock"
-    path.touch()  # if the disk is read-only, the system says so more plainly than SQLite
     try:
-        lock = sqlite3.connect(path, timeout=patience)
+        lock = sqlite3.connect(folder / ".lock", timeout=patience)
         lock.execute("BEGIN EXCLUSIVE")
     except sqlite3.Error as error:
         _require("locked" not in str(error), f"another process is at work in {folder}")
-        raise UserError(
-            f"the disk of {folder} gives no lock ({error}): try a local --out"
-        ) from None
+        raise UserError(f"the disk of {folder} gives no lock ({error}): use a new --out") from None
     return closing(lock)
 
 
@@ -2591,7 +2655,12 @@ def train(out: Path, config: Config, device: str, share: slice = slice(None)) ->
 
 def _require_same_experiment(run: Run, config: Config) -> None:
     """Old and new work must have the same text, the same settings and the same training."""
-    _require(run.began_with(_SOURCE), _ways_on(run))
+    flags = ", with the first command's flags" if run.record["format"] < 8 else ""
+    _require(
+        run.began_with(_SOURCE),
+        f"{run.out} was begun by a different dev_sgd.py. To train with this one, give a new --out. "
+        f"To test the saved networks, use `report`. To finish that run, use {run.owner()}{flags}.",
+    )
     run.require_settings(asdict(config))
 
     # Another kind of CPU moves a first loss by about one part in ten million.
@@ -2608,18 +2677,6 @@ def _require_same_experiment(run: Run, config: Config) -> None:
     for seed in run.seeds():
         if run.last_epoch(seed) >= 0:
             run.model(seed)
-
-
-def _ways_on(run: Run) -> str:
-    """What to tell someone whose file is not the one that began the run."""
-    owner = str(run.copy) if run.has_copy() else "the dev_sgd.py that began it"
-    flags = ", with the first command's flags" if run.record["format"] < 8 else ""
-    return (
-        f"{run.out} was begun by a different dev_sgd.py, and no other text may train in it.\n"
-        "  To train with this file, give a new --out.\n"
-        "  To test the saved networks with this file, use `report`.\n"
-        f"  To finish that run, use {owner}{flags}."
-    )
 
 
 def _begin(out: Path, config: Config) -> None:
@@ -2712,10 +2769,10 @@ def report(run: Run, device: str, seeds: Sequence[int] = ()) -> None:
                 life += pool.map(test_snapshot, models, [run.snapshot(seed, e) for e in few])
             table.append(life)
 
-    scores = _column(table, "usual")
-    results = analyse(scores, _column(table, "ask"), _column(table, "other"))
-    results["config"] = _plain(asdict(config))  # as planned, though the run may be unfinished
-    results["losses"] = _plain({key: _column(table, key) for key in _LOSSES})
+    columns: Results = {key: _column(table, key) for key in table[0][0]}
+    losses = {key: columns.pop(key) for key in _LOSSES}
+    results = analyse(**columns)  # without the config, which may plan more epochs than there are
+    results |= _plain({"config": asdict(config), "losses": losses})
     print(f"\n{summarise(results)}\n", flush=True)
     for seed in reached.keys() - seeds:
         print(f"Seed {seed} is left out, because it is not finished.")
@@ -2724,9 +2781,9 @@ def report(run: Run, device: str, seeds: Sequence[int] = ()) -> None:
 
     with _lock(run.out, patience=30):
         _replace_numbers(run.out / "results.json", _json(results))
-        _replace_numbers(run.out / "surprise.csv", _csv(seeds, scores))
+        _replace_numbers(run.out / "surprise.csv", _csv(seeds, columns["scores"]))
         _write_figures(run, network, results)
-    print("The figures are in", run.out / "figures")
+    print("Among the figures, first open", run.out / "figures/imagination.gif")
 
 
 def _csv(seeds: Sequence[int], scores: Table) -> bytes:

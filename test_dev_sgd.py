@@ -1122,7 +1122,7 @@ def test_a_training_step_never_waits_for_the_host(networks, stride, clips, monke
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("preset", ["default", "adam", "sgd", "paper"])
+@pytest.mark.parametrize("preset", ["default", "adam", "sgd", "seeing", "paper"])
 def test_on_cuda_every_preset_learns_and_is_surprised_as_on_the_cpu(preset, clips, video):
     config = replace(d.PRESETS[preset], epochs=4, train_size=64, batch_size=16, stills=0)
     model = d.make_model(config)
@@ -1177,28 +1177,29 @@ def test_muon_keeps_the_directions_and_evens_out_the_singular_values(shape):
     assert 0.6 < step.diag().min() < step.diag().max() < 1.3
 
 
-def test_muon_follows_nesterovs_momentum_for_hidden_matrices_and_is_adam_for_the_rest():
+@pytest.mark.parametrize("shape", [(), (30,)])
+def test_muon_steps_a_scalar_or_a_bias_along_its_gradient_however_small_that_is(shape):
     torch.manual_seed(0)
-    model = nn.Module()
-    model.decoder = nn.Sequential(nn.Linear(20, 30), nn.Linear(30, 10))
-    hidden, output = model.decoder
-    matrix, others = hidden.weight, [output.weight, hidden.bias]
-    twins = [weight.detach().clone() for weight in others]
+    momentum = torch.randn(shape)
+    step = d._evened_out(momentum / 1000)
+    assert torch.allclose(step / step.norm(), momentum / momentum.norm(), atol=1e-5)
+    assert 0.6 < step.square().mean().sqrt() / 0.2 < 1.3
+
+
+def test_muon_evens_out_nesterovs_momentum_for_every_weight_alike():
+    torch.manual_seed(0)
+    model = nn.Sequential(d._Residual(2), nn.Linear(20, 30))  # a scalar, kernels, biases, a matrix
     muon = d.Muon(model, lr=0.1)
-    adam = torch.optim.Adam(twins, lr=0.1, betas=(d.MOMENTUM, d.MOMENTUM))
 
-    momentum = 0
+    sums = [0 for _ in model.parameters()]  # the textbook's momentum is a sum, and not a mean
     for _ in range(3):
-        matrix.grad, before = torch.randn_like(matrix), matrix.clone()
-        for weight, twin in zip(others, twins):
-            weight.grad = twin.grad = torch.randn_like(weight)
+        expected = []
+        for i, weight in enumerate(model.parameters()):
+            weight.grad = torch.randn_like(weight)
+            sums[i] = d.MOMENTUM * sums[i] + weight.grad
+            expected.append(weight - 0.1 * d._evened_out(weight.grad + d.MOMENTUM * sums[i]))
         muon.step()
-        adam.step()
-
-        momentum = d.MOMENTUM * momentum + matrix.grad
-        direction = d._evened_out(matrix.grad + d.MOMENTUM * momentum)
-        assert torch.allclose(matrix, before - 0.1 * direction, atol=1e-4)
-    assert all(torch.allclose(weight, twin, atol=1e-6) for weight, twin in zip(others, twins))
+        assert all(map(partial(torch.allclose, atol=1e-4), model.parameters(), expected))
 
 
 def test_leaving_cpu_settings_puts_back_the_rounding_that_was_there_before():
@@ -1271,7 +1272,7 @@ def test_a_snapshot_is_tested_in_the_usual_scenes_and_in_half_as_many_others(
     tested = d._make_test(4, "cpu")(model)
 
     other = usual._replace(test=usual.test | LOW)
-    for key, probes, rule in (("usual", 4, usual), ("other", 2, other)):
+    for key, probes, rule in (("scores", 4, usual), ("other_scores", 2, other)):
         alone = d.evaluate(model.surprise, d.make_stimuli(probes, {"type": rule}))
         assert np.array_equal(tested[key]["type"]["surprise"], alone["type"]["surprise"])
 
@@ -1280,7 +1281,8 @@ def test_a_snapshot_is_tested_in_the_usual_scenes_and_in_half_as_many_others(
 def test_a_rule_with_no_other_scenes_is_tested_once(twice, model, own_tables, quickly):
     d.RULES = {name: RULES[name] for name in twice} | {"mine": d.Rule(3, d.HOVERING, d.ON_TOP)}
     tested = d._make_test(2, "cpu")(model)
-    results = d.analyse([[tested["usual"]] * 4], other_scores=[[tested["other"]] * 4])
+    results = d.analyse(**{key: [[snapshot] * 4] for key, snapshot in tested.items()})
+    assert list(results["predictions"]["onsets"].get("other", [])) == twice
     assert "mine" in results["rules"] and list(results["other_scenes"]) == twice
     assert row("rule", results)[0][-1] == "mine"
     assert ("other_scenes" in d.plot(results)) == bool(twice)
@@ -1445,6 +1447,18 @@ def test_a_question_of_ones_own_is_answered_and_analysed(quickly, own_tables):
     assert asked[-2:] == [d.FRAMES - 1, 14]
 
 
+def test_the_other_questions_are_each_rules_fall_in_its_other_scenes(quickly, own_tables):
+    questions = d.make_other_questions()
+    assert list(questions) == list(RULES) and not questions.keys() - d.make_questions().keys()
+    for name, rule in RULES.items():
+        alone = d.film(d.sample_scenes(8, ranges=rule.test | OTHER_SCENES[name]))
+        assert torch.allclose(questions[name].poses, alone.poses)
+
+    simulated = iter(questions.values())
+    answer = d.ask(lambda held, frames: d.draw(next(simulated).frames(frames)), questions)
+    assert answer["draws_block"] and answer["falls"] == dict.fromkeys(RULES, 1)
+
+
 def test_a_mistyped_theory_or_a_faulty_predictor_is_named(model, monkeypatch, quickly, own_tables):
     with pytest.raises(d.UserError, match="frames"):
         d.ask(lambda held, frames: model.predict(held), d.make_questions())
@@ -1511,7 +1525,8 @@ def row(label, results):
 
 def count(claim, results):
     """How many networks the summary counts, in the usual scenes."""
-    return int(row(claim, results)[0][0].split()[0])
+    word = row(claim, results)[0][0].split()[0]
+    return int({"yes": 1, "no": 0}.get(word, word))
 
 
 THIRTY_EPOCHS = replace(TINY, epochs=30)  # as a pupil has
@@ -1652,39 +1667,87 @@ def test_a_setting_that_json_cannot_hold_loses_no_results():
 def test_the_legends_can_be_left_out_and_nothing_else_goes_with_them():
     results = d.analyse([pupil([9] * 4)], [theorist("type")])
     whole = d.summarise(results)
-    for legend in (d._RULES_LEGEND, d._THEORIES_LEGEND):
+    for legend in (d._RULES_LEGEND, d._FALLS_LEGEND):
         assert legend in whole
         whole = whole.replace(f"{legend}\n\n", "")
     assert d.summarise(results, legends=False) == whole
 
 
-def last_paragraphs(n, results):
-    return d.summarise(results).split("\n\n")[-n:]
+def dreamer(onsets, drawn_from=0):
+    """What `ask` would say over 31 epochs, of one who begins to imagine each fall on cue."""
+    life = theorist("stays")
+    for epoch, answer in enumerate(life):
+        answer["falls"] |= {name: 0.75 if epoch >= t else 0.74 for name, t in zip(RULES, onsets)}
+        answer["draws_block"] = epoch >= drawn_from
+    return life
 
 
-def test_a_fall_that_should_not_happen_is_a_mistake_too(own_tables):
-    story, _ = last_paragraphs(2, d.analyse([pupil([9] * 4)], [theorist("overlap")]))
-    assert [name for name in PROBLEMS if name in story.splitlines()[0]] == ["shape", "balanced"]
+@pytest.mark.parametrize(
+    "cues, drawn_from, onsets, lead",
+    [
+        ([5, 2, 16, 12], 0, [5, 2, 16, 12], 7),
+        ([5, 2, 16, 12], 14, [14, 14, 16, 14], 0),  # no fall is dated before the block is drawn
+        ([9, 2, 6, 12], 0, [9, 2, 6, 12], -3),
+        ([5, 2, 29, 99], 0, [5, 2, None, None], 31 - 5),  # "never" is the epoch after the last
+        ([5, 99, 28, 12], 0, [5, None, 28, 12], 12 - 31),
+    ],
+)
+def test_imagined_falls_are_dated_as_planted(cues, drawn_from, onsets, lead, own_tables):
+    found = d.analyse([pupil([9] * 4)], [dreamer(cues, drawn_from)])["predictions"]
+    assert [found["onsets"]["usual"][name] for name in RULES] == [[onset] for onset in onsets]
+    assert found["onsets"]["usual"].keys() == {*RULES, "hovering"}  # what stays has no onset
+    assert found["lead"] == {"usual": [lead]}
 
 
 @EQUAL_SLOPES
-def test_the_summary_dates_each_theory_and_ends_with_what_was_found(own_tables):
-    answers = [theorist("stays", "type", "stays", "shape"), theorist("middle")]
-    usual, other = [pupil([3, 3, 9, 9]), pupil([3, 3, 9, 99])], [pupil([9] * 4)] * 2
-    config = replace(THIRTY_EPOCHS, seeds=(5, 8))
-    first, second, ending = last_paragraphs(3, d.analyse(usual, answers, other, config))
-    assert re.search(
-        r"seed 5.*right.*\n.*stays.* 0-4, 10-14.*\n.*type.* 5-9.*\n.*right.* 15-30", first
-    )
-    assert re.search(r"seed 8.*hovering.*\n.*middle.* 0-30", second)
+def test_each_set_of_scenes_has_its_own_dates_and_leaves_the_other_alone(own_tables):
+    scores, usual = [pupil([9] * 4)] * 2, [dreamer([1, 2, 5, 6]), dreamer([3, 4, 9, 99])]
+    other = [dreamer([7, 8, 4, 9]), dreamer([1, 1, 1, 1], drawn_from=99)]
+    results = d.analyse(scores, usual, other_answers=other)
+    assert results["predictions"]["lead"] == {"usual": [3, 5], "other": [-4, 0]}
+    for key in ("falls", "draws_block", "theory"):
+        assert results["predictions"][key] == d.analyse(scores, usual)["predictions"][key]
 
-    # Every rule passed; the early rules first, in each set of scenes; and a baby's mistakes.
-    assert re.findall(r"(\d)\sof\s2", ending) == ["1", "2", "0", "1"]
-    assert "worked" in ending and "shape" in ending
+    _, in_usual, in_other = row("onset in network 2", results)
+    assert row("fall", results)[0] == [*RULES, "hovering", "lead"]
+    assert (in_usual, in_other) == (["3", "4", "9", "never", "never", "5"], ["never"] * 5 + ["0"])
+
+
+def test_results_without_dated_falls_are_still_summarised_and_plotted(own_tables):
+    results = d.analyse([pupil([9] * 4)], [theorist("type")])
+    del results["predictions"]["onsets"], results["predictions"]["lead"]
+    assert "stage" in ending(results)[-1] and "development" in d.plot(results)
+
+
+def ending(results):
+    return d.summarise(results).split("\n\n")[-1].splitlines()
+
+
+@EQUAL_SLOPES
+def test_the_summary_ends_by_counting_surprise_and_imagined_falls_apart(own_tables):
+    usual = [pupil([3, 3, 9, 9]), pupil([3, 3, 9, 99]), pupil([3, 3, 9, 99])]
+    answers = [theorist("stays", "type", "shape"), theorist("middle"), theorist("shape")]
+    other_answers = [dreamer([1, 1, 2, 2])] * 2 + [dreamer([2, 2, 2, 2])]
+    results = d.analyse(usual, answers, [pupil([9] * 4)] * 3, other_answers=other_answers)
+
+    # Every rule passed; the early ones first, in each set of scenes, by each test; and a stage.
+    worked, *lines = ending(results)
+    assert "worked" in worked
+    assert [re.search(r"(\d) of 3", line)[1] for line in lines] == list("130121")
+    assert ["surprise" in line for line in lines] == [True] * 3 + [False] * 3
+    assert ["imagined" in line for line in lines] == [False] * 3 + [True] * 3
 
     answers[1][-1]["draws_block"] = False
-    _, second, ending = last_paragraphs(3, d.analyse(usual, answers))
-    assert "no block" in second and re.match(r"\D*failed\D*1 of 2", ending)
+    assert re.match(r"\D*failed\D*1 of 3", ending(d.analyse(usual, answers))[0])
+
+
+def test_a_lone_networks_summary_ends_in_words(own_tables):
+    usual, other, falls = [pupil([3, 3, 9, 9])], [pupil([9] * 4)], [dreamer([2, 2, 2, 2])]
+    results = d.analyse(usual, falls, other, other_answers=[dreamer([1, 1, 2, 2])])
+    lines = ending(results)
+    assert not re.search(r"\d", "".join(lines))
+    assert [bool(re.search("not|never", line)) for line in lines] == [0, 0, 0, 1, 1, 0, 1]
+    assert max(map(len, d.summarise(results).splitlines())) <= 80
 
 
 def test_a_stage_counts_only_if_it_lasts_three_epochs_in_a_row():
@@ -1713,6 +1776,14 @@ def test_each_curve_is_drawn_under_its_own_label():
     falls = curves_by_label(figures["development"].axes[0])
     first_falls = [np.nanargmax(falls[name][1:]) + 1 for name in PROBLEMS]
     assert first_falls == [5, 10, 15, 20, 1, 15, 5]
+    assert list(falls["pass mark"]) == [d.PASS] * 2
+
+
+def test_each_set_of_scenes_has_a_panel_of_falls_that_rise_where_they_are_dated(own_tables):
+    usual, other = [dreamer([3, 3, 9, 9], drawn_from=5)], [dreamer([7, 7, 8, 8])]
+    results = d.analyse([pupil([9] * 4)], usual, other_answers=other)
+    panels = d.plot(results)["development"].axes
+    assert [np.argmax(curves_by_label(ax)["type"] >= d.PASS) for ax in panels] == [5, 7]
 
 
 def test_figure_3_is_drawn_for_each_set_on_one_scale_with_its_band_and_bins(quickly, own_tables):
@@ -1817,12 +1888,12 @@ def out(finished, tmp_path, monkeypatch, quickly):
 def refused(capsys, tmp_path):
     """Checks that a command fails with a message that names the cause, and changes no file."""
 
-    def check(cause, *arguments, module=d, lines=1):
+    def check(cause, *arguments, module=d):
         before = contents(tmp_path)
         capsys.readouterr()
         assert cli(*arguments, module=module) == 2
         message = capsys.readouterr().err
-        assert re.search(cause, message) and message.count("\n") == lines
+        assert re.search(cause, message) and message.count("\n") == 1
         assert contents(tmp_path) == before
         return message
 
@@ -1985,7 +2056,8 @@ class Tagged(d.RSSM):
 
 def ask_for_the_tag(predictor, questions):
     tag = predictor.__self__.tag.item()
-    return theorist("stays")[1] | {"falls": dict.fromkeys(PROBLEMS, tag), "draws_gap": tag}
+    share = tag if "resting" in questions else -tag  # so the other scenes' answers differ
+    return theorist("stays")[1] | {"falls": dict.fromkeys(PROBLEMS, share), "draws_gap": tag}
 
 
 @pytest.fixture(scope="module")
@@ -2018,6 +2090,7 @@ def test_a_report_has_each_seeds_own_numbers_at_each_epoch(planted, own_tables, 
     assert results["config"]["seeds"] == list(SEEDS)
     assert results["losses"] == {"train_loss": TAGS.tolist(), "val_loss": (-TAGS).tolist()}
     assert results["predictions"]["falls"]["type"] == TAGS.tolist()
+    assert results["predictions"]["other_scenes"]["falls"]["type"] == (-TAGS).tolist()
     assert results["predictions"]["draws_gap"] == TAGS.tolist()
 
     for key, stimuli in (("rules", d.make_stimuli(4)), ("other_scenes", d.make_other_stimuli(4))):

@@ -8,11 +8,10 @@ import importlib
 import io
 import os
 import re
-import shlex
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -34,8 +33,10 @@ RELEASES = {
     5: "97d480a",
     6: "6eb08dc",
     7: "160a9cf",
+    8: "8058962",
 }
-TINY = "--quick --train-size 4 --batch-size 2 --val-size 2 --probes 2 --device cpu".split()
+SIZES = "--train-size 4 --batch-size 2 --val-size 2 --probes 2 --device cpu".split()
+TINY = ["--quick", *SIZES]
 
 
 def released(commit: str, name: str) -> str:
@@ -108,39 +109,45 @@ def a_killed_folder(old: Any, folder: Path) -> None:
     assert contents(folder) == before
     assert "to epoch 4 of 5" in run(new, "report", "--device", "cpu", "--out", folder)
 
+    copy = folder / "dev_sgd.py"
+    assert (str(copy) in refusal) == (old.FORMAT >= 7), refusal
+    assert ("first command's flags" in refusal) == (old.FORMAT < 8), refusal
     if old.FORMAT < 7:
-        assert f"from release {old.__version__}" in refusal and "copy" not in refusal, refusal
         run(old, *command)
     else:
-        printed = refusal.splitlines()[-1].split(": ", 1)[1]
-        subprocess.run(shlex.split(printed), check=True, stdout=subprocess.DEVNULL)
+        flags = command if old.FORMAT == 7 else ["train"]
+        subprocess.run([sys.executable, copy, *map(str, flags)], check=True, capture_output=True)
     assert new.Run(folder).last_epoch(0) == 5
 
 
-def the_same_weights(old: Any, *flags: str) -> None:
-    """From birth, under both versions."""
+def the_same_training(old: Any, preset: str) -> None:
+    """Without stills, a preset that has no Muon keeps every setting, and so its weights."""
+    was, now = (asdict(replace(module.PRESETS[preset], stills=0)) for module in (old, new))
+    assert was == now, (was, now)
+
     with tempfile.TemporaryDirectory() as scratch:
         for module in (old, new):
-            out = Path(scratch, module.__name__)
-            run(module, "train", *TINY, "--epochs", 3, *flags, "--out", out)
+            flags = ["--preset", preset, "--stills", 0, "--seeds", 0, "--epochs", 3, "--pool", 8]
+            run(module, "train", *flags, *SIZES, "--out", Path(scratch, module.__name__))
         was, now = (new.Run(folder).model(0).state_dict() for folder in Path(scratch).iterdir())
-    assert all(torch.equal(was[name], now[name]) for name in was), flags
+    assert all(torch.equal(was[name], now[name]) for name in was), preset
 
 
 def the_released_readme() -> None:
     """Its cells as they were printed, with a tiny network's life in place of a quick one."""
     sizes = {"train_size": 4, "batch_size": 2, "val_size": 2, "probes": 2, "epochs": 3}
     run(new, *TINY, "--epochs", 6)
-    cells = re.findall(r"```python\n(.*?)```", released(RELEASES[7], "README.md"), re.DOTALL)
-    assert len(cells) == 10
+    cells = re.findall(r"```python\n(.*?)```", released(RELEASES[8], "README.md"), re.DOTALL)
+    assert len(cells) == 11
 
     notebook: dict[str, Any] = {}
-    with mock.patch.dict(new.PRESETS, quick=replace(new.PRESETS["quick"], **sizes)):
+    quick, sgd = (replace(new.PRESETS[name], **sizes) for name in ("quick", "sgd"))
+    with mock.patch.dict(new.PRESETS, quick=quick, sgd=replace(sgd, stills=1)):
         with contextlib.redirect_stdout(io.StringIO()):
             for cell in cells:
-                exec(cell, notebook)
+                exec(cell.replace("epochs=60", "epochs=3"), notebook)
     assert (notebook["fooled"]["accuracy"], notebook["fooled"]["control_accuracy"]) == (1, 0.5)
-    assert all(map(os.path.getsize, ["film.gif", "mistake.gif", "rnn.png"]))
+    assert all(map(os.path.getsize, ["film.gif", "mistake.gif", "rnn.png", "falls_other.png"]))
 
 
 if __name__ == "__main__":
@@ -159,10 +166,9 @@ if __name__ == "__main__":
             a_killed_folder(old, Path(f"killed-{format}"))
             print(f"folders of format {format} open and report", flush=True)
 
-        the_same_weights(old)
-        the_same_weights(old, *"--optimizer sgd --lr 1e-4 --stills 1".split())
-        the_same_weights(old, *"--networks residual --optimizer adam --recipe centred".split())
-        print("training gives the last release's weights", flush=True)
+        for preset in ("adam", "sgd", "paper"):
+            the_same_training(old, preset)
+        print("Adam and SGD train to the last release's weights", flush=True)
 
         the_released_readme()
         print("the released README's cells run")

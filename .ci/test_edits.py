@@ -24,7 +24,7 @@ HARMLESS = {  # none of these changes how a saved network behaves
     "a print": ("        h = self.gru(", "        print(end='')\n        h = self.gru("),
     "a method": ("    def imagine(", "    def mine(self):\n        pass\n\n    def imagine("),
     "a formatter": ('"ramp"', "'ramp'"),
-    "a preset": ("epochs=14", "epochs=15"),
+    "a preset": ("epochs=12,", "epochs=15,"),
     "a setting": ("    beta: float", "    mine: float = 0.5\n    beta: float"),
     "a loss": ("(decoded - seen).square()", "(decoded - seen).abs()"),
     "sampling in predict": ("s = prior.mean", "s = torch.normal(*prior)"),
@@ -51,14 +51,14 @@ HARMFUL = {
 @pytest.mark.parametrize("edit", HARMLESS)
 def test_after_a_harmless_edit_saved_networks_open_but_train_no_more(edit, out, refused):
     student = imported(edited(*HARMLESS[edit]), out.parent)
-    refused("different dev_sgd.py", *FLAGS, "--out", out, module=student, lines=4)
+    refused("different dev_sgd.py", *FLAGS, "--out", out, module=student)
     assert torch.equal(weights(student.Run(out).model(0)), weights(d.Run(out).model(0)))
 
 
 @pytest.mark.parametrize("edit", HARMFUL)
 def test_another_world_or_network_neither_trains_nor_tests_in_the_folder(edit, out, refused):
     student = imported(edited(*HARMFUL[edit]), out.parent)
-    refused("different dev_sgd.py", *FLAGS, "--out", out, module=student, lines=4)
+    refused("different dev_sgd.py", *FLAGS, "--out", out, module=student)
     with pytest.raises(student.UserError, match=r"epoch-003.pt .*run.dev_sgd.py.*restart"):
         student.Run(out).model(0)
 
@@ -67,7 +67,7 @@ def test_each_of_the_three_ways_on_works(out, refused):
     student = imported(edited(*HARMLESS["a rule"]), out.parent)
     command = ["train", *FLAGS, "--seeds", 1, "--out"]
     stopped_before("epoch-002.pt", *command, out)
-    message = refused("(?s)new --out.*`report`", *command, out, module=student, lines=4)
+    message = refused("new --out.*`report`", *command, out, module=student)
     assert str(out / "dev_sgd.py") in message
 
     subprocess.run([sys.executable, out / "dev_sgd.py"], check=True)
@@ -282,7 +282,7 @@ def test_a_run_that_is_killed_before_its_copy_is_written_goes_on(tmp_path, quick
 def test_a_copy_that_was_edited_is_neither_offered_nor_overwritten(out, refused):
     (out / "dev_sgd.py").write_text("my notes")
     student = imported(edited(*HARMLESS["a comment"]), out.parent)
-    refused("use the dev_sgd.py that began it", *FLAGS, "--out", out, module=student, lines=4)
+    refused("use the dev_sgd.py that began it", *FLAGS, "--out", out, module=student)
     assert cli("train", *FLAGS, "--out", out) == 0
     assert (out / "dev_sgd.py").read_text() == "my notes"
 

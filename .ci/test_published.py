@@ -41,7 +41,7 @@ def test_the_files_tables_are_those_that_the_tests_bring_and_check():
 def test_the_constants_are_those_of_the_published_runs():
     assert (d.GRAVITY, d.FRAME_TIME, d.FRICTION, d.FRAMES, d.RELEASE) == (9.81, 0.07, 0.7, 20, 4)
     assert (d.H_SIZE, d.S_SIZE, d.MIN_STD, d.WALL) == (200, 20, 0.01, 0.9)
-    assert (d.MOMENTUM, d.WARM_UP, d.MAX_GRADIENT) == (0.95, 0.2, 1000)
+    assert (d.MOMENTUM, d.WARM_UP, d.MAX_GRADIENT) == (0.9, 0.2, 1000)
     assert isinstance(d._mlp(1, 2, 3)[1], torch.nn.SiLU)
 
 
@@ -57,7 +57,8 @@ def test_the_papers_learning_rate_falls_tenfold_every_50_epochs():
         ("paper", torch.optim.Adam, {"lr": 1e-3, "betas": (0.9, 0.999)}),
         ("adam", torch.optim.Adam, {"lr": 2e-3, "betas": (0.9, 0.95)}),
         ("sgd", torch.optim.SGD, {"lr": 1e-4, "momentum": 0.9}),
-        ("default", d.Muon, {"lr": 4e-3}),
+        ("default", d.Muon, {"lr": 7e-3}),
+        ("seeing", d.Muon, {"lr": 1e-3}),
     ],
 )
 def test_each_preset_has_the_optimiser_that_the_readme_says(preset, kind, settings, model):
