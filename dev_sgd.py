@@ -191,10 +191,7 @@ _ALLOWED: dict[str, Any] = {  # for each setting, (lowest, highest) or a list of
 }
 
 PRESETS = {
-    # About the shortest life that passes every rule. So many free nats would spoil a long one.
-    "quick": Config(
-        seeds=(0,), epochs=12, train_size=576, probes=32, free_nats=3.0, pixel_stride=64, lr=1e-2
-    ),
+    "quick": Config(seeds=(0,), epochs=16, train_size=480, probes=32, lr=8e-3),
     "default": Config(),
     # The paper's settings (A.2). It gives no pixel variance and no number of seeds: we take 1.
     "paper": Config(

@@ -14,7 +14,6 @@ import multiprocessing
 import re
 import shutil
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -63,15 +62,19 @@ def train_in_a_planted_world(world: str, seed: int) -> d.Results:
     if not path.exists():
         notebook, readme = dict(vars(d)), Path("README.md").read_text(encoding="utf-8")
         exec(re.findall(r"(?s)def plant.*?return clips", readme)[0], notebook)
-        config = replace(d.PRESETS["default"], seeds=(seed,), probes=1)  # probes change no training
+        config = d.PRESETS["default"]
         clips = notebook["plant"](world, d.training_scenes(config))
-        d._write(path, d._json(d.experiment(config, clips=clips)))
 
-    results = json.loads(path.read_bytes())
-    (theory,) = results["predictions"]["theory"]
-    falls = {problem: curve for problem, (curve,) in results["predictions"]["falls"].items()}
-    version = results["version"]
-    return {"version": version, "world": world, "seed": seed, "theory": theory, "falls": falls}
+        model, questions = d.make_model(config, seed, "cpu"), d.make_questions()
+        with d.cpu_settings(config):
+            life = d.develop(model, d.make_optimizer(model, config), clips, config, seed)
+            answers = [d.ask(model.predict, questions) for _ in life]
+
+        row = {"version": d.__version__, "world": world, "seed": seed}
+        falls = {name: [answer["falls"][name] for answer in answers] for name in d.PROBLEMS}
+        theory = [answer["theory"] for answer in answers]
+        d._write(path, d._json(row | {"theory": theory, "falls": falls}))
+    return json.loads(path.read_bytes())
 
 
 def planted() -> None:

@@ -24,7 +24,7 @@ HARMLESS = {  # none of these changes how a saved network behaves
     "a print": ("        h = self.gru(", "        print(end='')\n        h = self.gru("),
     "a method": ("    def imagine(", "    def mine(self):\n        pass\n\n    def imagine("),
     "a formatter": ('"ramp"', "'ramp'"),
-    "a preset": ("epochs=12,", "epochs=15,"),
+    "a preset": ("epochs=16,", "epochs=15,"),
     "a setting": ("    beta: float", "    mine: float = 0.5\n    beta: float"),
     "a loss": ("(decoded - seen).square()", "(decoded - seen).abs()"),
     "sampling in predict": ("s = prior.mean", "s = torch.normal(*prior)"),

@@ -22,7 +22,7 @@ INVITED = {
         ("    beta: float = 1.0", "    mine: int = 2\n    beta: float = 3.0"),
         ("    batch_size: int = 24", "    batch_size: int = 32"),
         ('    optimizer: str = "muon"', '    optimizer: str = "adam"'),
-        ("epochs=12, ", "epochs=20, mine=5, stills=2, "),
+        ("epochs=16, ", "epochs=20, mine=5, stills=2, "),
         ('    "default": Config(),', '    "default": Config(),\n    "mine": Config(beta=9),'),
         ('    "roll": (-0.04, 0.04),', '    "roll": (-0.04, 0.04),\n    "mine": (0, 1),'),
         ('    "shape": _TALL_L,', '    "shape": _TALL_L,\n    "drop": {"lift": (0.8, 0.9)},'),
