@@ -87,7 +87,7 @@ Results = dict[str, Any]
 def replicate(
     config: "Config | None" = None, seed: int = 0, device: str | None = None
 ) -> dict[str, float]:
-    """The paper, for the one network that `seed` picks: print(replicate()) takes a minute.
+    """The paper, for the one network that `seed` picks: print(replicate()) takes a minute or two.
 
     The command line takes the same steps in section 14, where it also saves them.
     """
@@ -1551,7 +1551,7 @@ def cpu_settings(config: Config) -> Iterator[None]:
 def experiment(
     config: Config | None = None, device: str | None = None, clips: Clips | None = None
 ) -> Results:
-    """The whole study, in memory: print(summarise(experiment())) takes a minute.
+    """The whole study, in memory: print(summarise(experiment())) takes a minute or two.
 
     To bring your own world, pass its clips. To bring your own model, copy this function.
     """

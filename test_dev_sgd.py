@@ -1996,15 +1996,16 @@ def test_every_test_video_is_drawn_where_the_network_is(study, finished, quickly
         devices.append(videos.device.type)
         return torch.zeros(videos.shape[:2])
 
-    def stop_at_a_question(self, held, frames):
-        devices.append(held.device.type)
-        raise Enough
+    def ask(predictor, questions):
+        devices.extend(clips.poses.device.type for clips in questions.values())
+        if "resting" not in questions:  # so these are the other scenes, which come last
+            raise Enough
 
     monkeypatch.setattr(d, "RULES", {"type": RULES["type"]})
     monkeypatch.setattr(d, "OTHER_SCENES", OTHER_SCENES)
     monkeypatch.setattr(d, "train_epoch", lambda *arguments: 0)
     monkeypatch.setattr(d.RSSM, "surprise", surprise)
-    monkeypatch.setattr(d.RSSM, "predict", stop_at_a_question)
+    monkeypatch.setattr(d, "ask", ask)
     monkeypatch.setattr(d, "_require", lambda *arguments: None)
     if study == "replicate":  # it asks no question
         d.replicate(TINY, device="meta")

@@ -183,7 +183,7 @@ def test_other_scenes_that_make_no_sense_leave_no_folder(tmp_path, refused, monk
 
 
 def test_a_run_whose_report_crashed_is_reported_by_the_mended_file(out):
-    student = imported(edited("    scores = _column(", "    scores = _colum("), out.parent)
+    student = imported(edited("columns.pop(key)", "colums.pop(key)"), out.parent)
     with pytest.raises(NameError):
         cli(*FLAGS, "--out", out / "mine", module=student)
     assert cli("report", "--out", out / "mine") == 0

@@ -66,6 +66,13 @@ def test_each_preset_has_the_optimiser_that_the_readme_says(preset, kind, settin
     assert type(optimizer) is kind and settings.items() <= optimizer.defaults.items()
 
 
+@pytest.mark.parametrize("name", ["", "_adam", "_sgd", "_seeing"])
+def test_each_published_run_has_its_presets_settings(name):
+    published = read(ROOT / f"figures/results{name}.json")["config"]
+    for key, value in d._plain(vars(d.PRESETS[name.strip("_") or "default"])).items():
+        assert published[key] == pytest.approx(value, rel=1e-3), key  # they are rounded
+
+
 def test_the_residual_networks_have_the_papers_layers():
     model = d.make_model(d.PRESETS["paper"], device="cpu")
     shapes = []
@@ -107,32 +114,30 @@ def test_the_deciding_problems_lie_halfway_between_the_two_theories(name):
 # ==== The README
 
 
-def test_the_readme_quotes_the_summarys_own_ending():
-    (quoted,) = re.findall(r"(?s)```text\n(Training worked.*?)\n```", README)
-    life = tests.pupil([3, 3, 9, 9])
-    ending = d._conclusion(d.analyse([life], [tests.theorist("shape")], [life]))
-    assert re.sub(r"\d(\sof)", r"0\1", quoted) == re.sub(r"\d(\sof)", r"0\1", ending)
-
-
-def test_the_readmes_cells_run_as_printed_and_its_csv_gives_our_slopes(out, monkeypatch):
+def test_the_readmes_cells_and_commands_run_as_printed(out, monkeypatch):
     monkeypatch.chdir(out)
     monkeypatch.setitem(d.PRESETS, "quick", TINY)
+    monkeypatch.setitem(d.PRESETS, "seeing", replace(TINY, stills=1))
     assert cli("--quick", "--epochs", 6) == 0
+    for command in re.findall(r"(?m)^python dev_sgd.py (.*)", README):
+        assert cli(*command.split()) == 0
     monkeypatch.setitem(d.RULES, "drop", d.Rule(3, d.HOVERING, d.ON_TOP))  # as the source invites
 
     # Whole experiments are slow, so the cells get a result that is ready.
     ready = read(out / "results.json")
     monkeypatch.setattr(d, "experiment", lambda config, clips=None: ready)
-    monkeypatch.setitem(d.PRESETS, "sgd", replace(TINY, stills=1))
     notebook = {}
     for cell in re.findall(r"(?s)```python\n(.*?)```", README):
-        exec(cell.replace("epochs=60", "epochs=3"), notebook)
+        exec(cell, notebook)
 
     assert d.Run(out).last_epoch(0) == 3  # no cell has left the world changed
     assert (notebook["fooled"]["accuracy"], notebook["fooled"]["control_accuracy"]) == (1, 0.5)
-    assert all(map(os.path.getsize, ["film.gif", "mistake.gif", "rnn.png"]))
-    for name, rule in read(out / "runs/quick/results.json")["rules"].items():
-        assert [notebook["slopes"][name]] == pytest.approx(rule["slope"], abs=1e-5)
+    assert all(map(os.path.getsize, ["film.gif", "lines.png", "cameras.gif", "stills.png"]))
+
+
+def test_every_file_in_figures_is_linked_and_every_link_has_its_file():
+    linked = set(re.findall(r"\]\(figures/(.*?)\)", README))
+    assert linked == {path.name for path in (ROOT / "figures").iterdir()}
 
 
 @pytest.mark.parametrize("theory", ["contact", "type", "overlap"])
