@@ -86,7 +86,7 @@ def numbers(runs: dict[str, d.Results]) -> Iterator[tuple[str, str]]:
     )
 
     lives = [life for run in runs.values() for life in run["predictions"]["theory"]]
-    yield "*stage*", d._count([d._holds_a_stage(life) for life in lives])
+    yield "*stages*", d._count([d._holds_a_stage(life) for life in lives])
     yield "*middle*", d._count(["middle" in life for life in lives])
     yield "planted", d._count([life["theory"][-1] == life["world"] for life in read("_planted")])
 
