@@ -70,7 +70,7 @@ def test_each_preset_has_the_optimiser_that_the_readme_says(preset, kind, settin
 def test_each_published_run_has_its_presets_settings(name):
     published = read(ROOT / f"figures/results{name}.json")["config"]
     for key, value in d._plain(vars(d.PRESETS[name.strip("_") or "default"])).items():
-        assert published[key] == pytest.approx(value, rel=1e-3), key  # they are rounded
+        assert published[key] == (round(value, 4) if key == "hovering" else value), key
 
 
 def test_the_residual_networks_have_the_papers_layers():
