@@ -1898,10 +1898,12 @@ def _analyse_rules(scores: Table) -> Results:
 
 
 def _analyse_predictions(answers: Table, other_answers: Table | None) -> Results:
-    sets = {"usual": _fall_curves(answers)}
+    # Whether a snapshot draws the block is judged once, by the usual problems, which vary most.
+    drawn = _column(answers, "draws_block")
+    sets = {"usual": _fall_curves(answers, drawn)}
     predictions: Results = {key: _column(answers, key) for key in ("draws_gap", "theory")}
     if other_answers and other_answers[0][0]:
-        predictions["other_scenes"] = sets["other"] = _fall_curves(other_answers)
+        predictions["other_scenes"] = sets["other"] = _fall_curves(other_answers, drawn)
 
     predictions |= sets["usual"] | {"onsets": {}, "lead": {}}
     for scenes, curves in sets.items():
@@ -1912,12 +1914,12 @@ def _analyse_predictions(answers: Table, other_answers: Table | None) -> Results
     return predictions
 
 
-def _fall_curves(answers: Table) -> Results:
+def _fall_curves(answers: Table, drawn: list[list[bool]]) -> Results:
     falls = _column(answers, "falls")
     return {
         "falls": {name: _column(falls, name) for name in _names(falls)},
         "truth": answers[0][0]["truth"],
-        "draws_block": _column(answers, "draws_block"),
+        "draws_block": drawn,
     }
 
 

@@ -1702,7 +1702,7 @@ def test_imagined_falls_are_dated_as_planted(cues, drawn_from, onsets, lead, own
 @EQUAL_SLOPES
 def test_each_set_of_scenes_has_its_own_dates_and_leaves_the_other_alone(own_tables):
     scores, usual = [pupil([9] * 4)] * 2, [dreamer([1, 2, 5, 6]), dreamer([3, 4, 9, 99])]
-    other = [dreamer([7, 8, 4, 9]), dreamer([1, 1, 1, 1], drawn_from=99)]
+    other = [dreamer([7, 8, 4, 9]), dreamer([99] * 4)]
     results = d.analyse(scores, usual, other_answers=other)
     assert results["predictions"]["lead"] == {"usual": [3, 5], "other": [-4, 0]}
     for key in ("falls", "draws_block", "theory"):
@@ -1711,6 +1711,12 @@ def test_each_set_of_scenes_has_its_own_dates_and_leaves_the_other_alone(own_tab
     _, in_usual, in_other = row("onset in network 2", results)
     assert row("fall", results)[0] == [*RULES, "hovering", "lead"]
     assert (in_usual, in_other) == (["3", "4", "9", "never", "never", "5"], ["never"] * 5 + ["0"])
+
+
+def test_the_usual_problems_say_when_the_block_is_drawn_in_both_sets_of_scenes(own_tables):
+    usual, other = [dreamer([1] * 4, drawn_from=5)], [dreamer([2, 7, 2, 12], drawn_from=9)]
+    onsets = d.analyse([pupil([9] * 4)], usual, other_answers=other)["predictions"]["onsets"]
+    assert [onsets["other"][name] for name in RULES] == [[5], [7], [5], [12]]
 
 
 def test_results_without_dated_falls_are_still_summarised_and_plotted(own_tables):
