@@ -80,7 +80,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-__version__ = "6.1.0"
+__version__ = "6.2.0"
 Array = np.ndarray
 Results = dict[str, Any]
 
@@ -1268,10 +1268,8 @@ def develop(
         with cpu_settings(config):  # for speed, and the same digits on any number of cores
             loss = train_epoch(model, optimizer, clips, config, seed, epoch)
 
-        seconds_an_epoch = (time.monotonic() - began) / (epoch - first + 1)
-        minutes_left = seconds_an_epoch * (config.epochs - epoch) / 60
         news = f"seed {seed}  {label} {epoch}/{config.epochs}  loss {loss:.0f}"
-        print(f"{news}  {minutes_left:.1f} min left\n", end="", flush=True)  # in one piece
+        _show_progress(news, began, done=epoch - first + 1, left=config.epochs - epoch)
         yield epoch, loss
 
 
@@ -1304,6 +1302,11 @@ def train_epoch(
         advice = "try a lower --lr and a new --out; for SGD, start from --preset sgd"
         raise UserError(f"seed {seed} diverged in epoch {epoch}: {advice}")
     return mean_loss
+
+
+def _show_progress(news: str, began: float, done: int, left: int) -> None:
+    minutes_left = (time.monotonic() - began) / done * left / 60
+    print(f"{news}  {minutes_left:.1f} min left\n", end="", flush=True)  # in one piece
 
 
 def _get_ready(model: RSSM, optimizer: Optimizer) -> None:
@@ -1901,6 +1904,8 @@ def _theory(falls: dict[str, float]) -> str | None:
     # A problem counts once some theory lists it. So does "resting", where none expects a fall.
     problems = {"resting"}.union(*THEORIES.values())
     _require(problems <= falls.keys(), f"THEORIES needs {problems - falls.keys()}, not in PROBLEMS")
+    for stage in STAGES:
+        _require(stage in THEORIES, f"STAGES has {stage!r}, which is not in THEORIES")
 
     # A theory says that all of a problem's blocks fall (1), or none (0). It must fit every problem.
     for theory, expects_fall in THEORIES.items():
@@ -1916,19 +1921,41 @@ def _share(yes: Tensor) -> float:
 
 # ==== 11. Verdicts ================================================================================
 # The paper reads a steeper slope as an earlier rule. But a slope is not an onset: a rule that comes
-# late and costs many nats is steeper than one that comes first and costs few. Nor are epochs
-# independent samples (they are "autocorrelated"), so a line's standard error is too small. We
-# report that regression as it is, and beside it onsets and theories, with each seed as one sample.
-#
-#     onset   the first of three epochs in a row at which both accuracies pass or, for an imagined
-#             fall, at which the block is drawn and the share of falls passes
-#     lead    the epochs from the onset of the last early fall to that of the first late one;
-#             a fall is early or late by the age of the rule that has its name
+# late and costs many nats is steeper than one that comes first and costs few. Nor are a line's
+# residuals independent (they are "autocorrelated"), so its standard error is too small. We report
+# that regression as it is, and beside it onsets and theories, with each seed as one sample.
 
 PASS = 0.75  # the accuracy that counts as having a rule: halfway from chance to perfect
 STREAK = 3  # snapshots in a row, so that a lucky one is no onset
 EARLY = 6  # months: babies have the early rules before this age, and the late ones after it
 Table = Sequence[Sequence[Results]]  # by [seed][epoch], from epoch 0
+
+# The words of this section. A summary begins with them, for those who have not read this file.
+_GLOSSARY = f"""\
+Babies learn four rules in turn: a block must touch something (contact), from
+above (type), with enough of its base (overlap), and with its weight over the
+support (shape). We show a network blocks that break a rule, and measure its
+surprise. We also let it imagine what happens to a block that is let go.
+
+  other     a second set of test scenes, with shorter falls and bolder tumbles
+  early     what babies learn before {EARLY} months; the rest is late
+  slope     how fast the extra surprise at a block that wrongly stays grew, in
+            nats (units of information) an epoch; only the slopes' order can be
+            compared with the paper's
+  +/-       a 95% confidence interval over networks; for a lone network, one
+            standard error
+  p         the p-value of the slope: over networks, or over a lone network's
+            epochs, as if those were independent
+  accuracy  the share of scenes in which, at the end, a block that wrongly stays
+            surprises more than one that falls
+  control   the share in which it surprises more than a block that rightly stays
+  passed    a rule is passed if both of those shares are at least {PASS}, and a
+            fall if the block is drawn, and drops in that share of scenes
+  onset     the first of {STREAK} epochs in a row at which a rule or a fall is passed
+  lead      the epochs from the last early fall's onset to the first late one's;
+            "never" counts as the epoch after the last, and from "never" to
+            "never" is "none"; a fall takes its age from the rule of its name
+  stage     a baby's answers, by some of the rules only, for {STREAK} epochs in a row"""
 
 
 def analyse(
@@ -2100,147 +2127,100 @@ def _dates(onsets: list[int | None], never: float = math.inf) -> Array:
     return np.array([never if onset is None else onset for onset in onsets])
 
 
-_SLOPES_IN_ORDER = "slopes in the babies' order"
-_EARLY_FIRST = "early rules learned first"
-_PASSED = "every rule passed at the end"
+_SCENE_SETS = {"usual": "rules", "other": "other_scenes"}  # where each set's rules are in results
+
+_PASSED = "Is every rule passed at the end?"
+_SLOPES_IN_ORDER = "Are the slopes in the babies' order (the paper's test)?"
+_EARLY_FIRST = "Do the early rules' onsets come before the late ones?"
+_ONSETS_IN_ORDER = "Are all the onsets in the babies' order, with no tie?"
+_FALLS_FIRST = "Are the early falls imagined before the late ones?"
+_STAGE = "Do the imagined falls ever show a baby's stage?"
 
 
-def _claims(rules: Results) -> dict[str, Array]:
-    """What may be said of a network, and for each seed whether it is true."""
+def _verdicts(results: Results, scenes: str) -> dict[str, Array]:
+    """Yes or no, by seed, to each question that the "usual" or the "other" scenes can answer."""
+    rules = results.get(_SCENE_SETS[scenes], {})
+    passed = [rule["learned"] for rule in rules.values()]
+
     # Compare every two rules that babies learn at different ages. A tie is in no order.
     dated = [rules[name] for name in _ages(rules)]
-    steeper, sooner = [], []
+    steeper, early_first, in_turn = [], [], []
     for first, second in itertools.permutations(dated, 2):
+        sooner = _dates(first["onset"]) < _dates(second["onset"])
         if first["months"] < second["months"]:
             steeper.append(np.greater(first["slope"], second["slope"]))
+            in_turn.append(sooner & np.isfinite(_dates(second["onset"])))  # both need an onset
         if first["months"] < EARLY <= second["months"]:
-            sooner.append(_dates(first["onset"]) < _dates(second["onset"]))
+            early_first.append(sooner)
 
-    passed = [rule["learned"] for rule in rules.values()]
-    checks = {_SLOPES_IN_ORDER: steeper, _EARLY_FIRST: sooner, _PASSED: passed}
-    return {claim: np.all(yes, axis=0) for claim, yes in checks.items() if yes}
+    checks = {
+        _PASSED: passed,
+        _SLOPES_IN_ORDER: steeper,
+        _EARLY_FIRST: early_first,
+        _ONSETS_IN_ORDER: in_turn,
+    }
+    verdicts = {question: np.all(yes, axis=0) for question, yes in checks.items() if yes}
+
+    if predictions := results.get("predictions"):
+        if leads := predictions["lead"].get(scenes):
+            verdicts[_FALLS_FIRST] = np.greater(leads, 0)
+        if scenes == "usual":  # only these have all of the problems that a theory needs
+            verdicts[_STAGE] = np.array([_holds_a_stage(each) for each in predictions["theory"]])
+    return verdicts
 
 
-# The rest of this section only puts those findings into words.
+def _holds_a_stage(theories: list[str | None]) -> bool:
+    return any(_onset(np.array(theories) == stage) is not None for stage in STAGES)
 
-_RULES_LEGEND = f"""\
-We show a network blocks that should fall, and see how much more it is surprised
-if they stay. Each column below is a rule that babies learn: a block must touch
-something (contact), from above (type), with enough of its base (overlap), and
-with its weight over the support (shape).
 
-  slope     how fast that extra surprise grew, in nats (units of information) an
-            epoch; only the slopes' order can be compared with the paper's
-  +/-       a 95% confidence interval over networks; for a lone network, one
-            standard error
-  p         the p-value of the slope: over networks, or over a lone network's
-            epochs, as if those were independent
-  accuracy  the share of scenes in which, at the end, a block that wrongly stays
-            surprises more than one that falls
-  control   the share in which it surprises more than a block that rightly stays
-  verdict   a rule is passed if both of those shares are at least {PASS}
-  onset     the first of {STREAK} epochs in a row at which it was passed
+def _has_not_grown(rule: Results) -> bool:
+    """Do most networks lack a slope that is clearly above zero? Each goes by its own p."""
+    p = np.array(rule["p"], dtype=float)  # a flat curve's is None, which becomes NaN
+    is_clear = np.greater(rule["slope"], 0) & (p < 0.05)
+    return is_clear.mean() < 0.5
 
-The early rules are those that babies have before {EARLY} months. They come first if
-all of their onsets come before those of the late rules."""
 
-_FALLS_LEGEND = f"""\
-We also let a network imagine what happens to a block that is let go.
-
-  onset     the first of {STREAK} epochs in a row at which it draws the block, and
-            imagines at least {PASS} of the falls
-  lead      the epochs from the last early onset to the first late one; "never"
-            counts as the epoch after the last, and if both of those onsets are
-            "never", the lead is "none"
-  left out  what takes no part in the lead, which needs a fall and a rule of the
-            same name, and the babies' age for that rule
-  stage     a baby's answers, by some of the rules only, for {STREAK} epochs in a row"""
-
-_SCENE_SETS = {  # by their keys in the results
-    "rules": "the usual scenes",
-    "other_scenes": "the other scenes, with shorter falls and bolder tumbles",
-}
+# The rest of this section only puts those verdicts, and the numbers behind them, into words.
 
 
 def summarise(results: Results, legends: bool = True) -> str:
-    """What `analyse` found. The `legends` explain it to someone who has not read this file."""
+    """What `analyse` found, with the verdicts last. `legends=False` leaves out the glossary."""
     networks = _network_names(results)
-    paragraphs = [_RULES_LEGEND] if legends else []
-    for key, scenes in _SCENE_SETS.items():
-        if results.get(key):
-            paragraphs += [f"Surprise in {scenes}:", _rules_table(results[key], networks)]
+    paragraphs = [_GLOSSARY] if legends else []
+    for scenes, key in _SCENE_SETS.items():
+        if rules := results.get(key):
+            columns = {name: _findings(name, rule, networks) for name, rule in rules.items()}
+            paragraphs.append(_table(f"Surprise, {scenes} scenes", columns))
 
-    predictions = results.get("predictions", {})
-    if legends and predictions:
-        paragraphs.append(_FALLS_LEGEND)
-    for scenes in predictions.get("onsets", {}):
-        title = f"Imagined falls in the {scenes} scenes:"
-        paragraphs += [title, _falls_table(results, scenes, networks)]
-    return "\n\n".join([*paragraphs, _conclusion(results)])
+    if "predictions" in results:
+        for scenes in results["predictions"]["onsets"]:
+            paragraphs.append(_falls_table(results, scenes, networks))
+
+    counts = {}
+    for scenes in _SCENE_SETS:
+        if verdicts := _verdicts(results, scenes):
+            counts[scenes] = {question: _count(yes) for question, yes in verdicts.items()}
+    last_table = _table("The verdicts, in each set of scenes", counts)
+    return "\n\n".join([*paragraphs, *_warnings(results), last_table])
 
 
 def _network_names(results: Results) -> list[str]:
     """By their seeds, if the results have one for each."""
-    n = len(_claims(results["rules"])[_PASSED])
+    n = len(_verdicts(results, "usual")[_PASSED])
     seeds = results.get("config", {}).get("seeds", [])
     if len(seeds) == n:
         return [f"seed {seed}" for seed in seeds]
     return [f"network {i + 1}" for i in range(n)]
 
 
-def _rules_table(rules: Results, networks: list[str]) -> str:
-    lines = _table([_findings(name, rule, networks) for name, rule in rules.items()])
-    lines += [f"  {claim}: {_count(yes)}" for claim, yes in _claims(rules).items()]
-    return "\n".join(lines)
-
-
-def _falls_table(results: Results, scenes: str, networks: list[str]) -> str:
-    onsets = results["predictions"]["onsets"][scenes]
-    lines = _table([{"fall": name} | _onset_rows(onsets[name], networks) for name in onsets])
-
-    early, late = _early_and_late(onsets, results["rules"])
-    left_out = [name for name in onsets | _ages(results["rules"]) if name not in early + late]
-    notes = {
-        "early falls": early,
-        "late falls": late,
-        "left out of the lead": left_out,
-        "lead in epochs": _leads_in_words(results, scenes),
-    }
-    lines += [f"  {label}: {', '.join(words)}" for label, words in notes.items() if words]
-    return "\n".join(lines)
-
-
-def _leads_in_words(results: Results, scenes: str) -> list[str]:
-    """By seed. A lead of 0 is no tie if it runs from "never" to "never"."""
-    onsets = results["predictions"]["onsets"][scenes]
-    early, _ = _early_and_late(onsets, results["rules"])
-    words = []
-    for i, lead in enumerate(results["predictions"]["lead"][scenes] or []):
-        is_undated = any(onsets[name][i] is None for name in early)
-        words.append("none" if lead == 0 and is_undated else str(lead))
-    return words
-
-
-def _table(columns: list[dict[str, str]]) -> list[str]:
-    """Lines of text, from each column's cells by the label of their row."""
-    lines = [f"  {label:21}" for label in columns[0]]
-    for column in columns:
-        width = 2 + max(map(len, column.values()))
-        lines = [line + cell.rjust(width) for line, cell in zip(lines, column.values())]
-    return lines
-
-
 def _findings(name: str, rule: Results, networks: list[str]) -> dict[str, str]:
     """One rule's column. Of several networks, it gives the mean."""
-    is_lone = len(networks) == 1
-    if is_lone:  # then its epochs are all the evidence that there is
+    if len(networks) == 1:  # then its epochs are all the evidence that there is
         error, p = rule["stderr"][0] or 0, regress(rule["delta_kl"][0]).pvalue
     else:
         error, p = _margin(rule["slope"]), scipy.stats.ttest_1samp(rule["slope"], 0).pvalue
 
-    verdict = "passed" if all(rule["learned"]) else "failed"
     rows = {
-        "rule": name,
         "babies' age in months": "?" if rule["months"] is None else f"{rule['months']:g}",
         "the paper's slope": f"{PAPER_SLOPES[name]:.3f}" if name in PAPER_SLOPES else "-",
         "slope": f"{np.mean(rule['slope']):.3g}",
@@ -2248,7 +2228,7 @@ def _findings(name: str, rule: Results, networks: list[str]) -> dict[str, str]:
         "p": f"{p:.1g}",
         "accuracy": f"{np.mean(rule['accuracy'], axis=0)[-1]:.2f}",
         "control": f"{np.mean(rule['control_accuracy'], axis=0)[-1]:.2f}",
-        "verdict": verdict if is_lone else f"{_count(rule['learned'])} pass",
+        "passed at the end": _count(rule["learned"]),
     }
     return rows | _onset_rows(rule["onset"], networks)
 
@@ -2260,50 +2240,53 @@ def _onset_rows(onsets: list[int | None], networks: list[str]) -> dict[str, str]
     return {label: f"{date:g}".replace("inf", "never") for label, date in rows.items()}
 
 
-def _conclusion(results: Results) -> str:
-    """What did the run find?"""
-    who = _who(_claims(results["rules"])[_PASSED], "passed", "did not pass")
-    lines = [f"By surprise, {who} every rule."]
-    for scenes, key in (("usual", "rules"), ("other", "other_scenes")):
-        claims = _claims(results.get(key, {}))
-        if _EARLY_FIRST in claims:
-            who = _who(claims[_EARLY_FIRST], "passed", "did not pass")
-            lines.append(f"By surprise, {who} the early rules first in the {scenes} scenes.")
+def _falls_table(results: Results, scenes: str, networks: list[str]) -> str:
+    onsets = results["predictions"]["onsets"][scenes]
+    columns = {name: _onset_rows(onsets[name], networks) for name in onsets}
+    lines = [_table(f"Imagined falls, {scenes} scenes", columns)]
 
-    if predictions := results.get("predictions"):
-        blind = [not drawn[-1] for drawn in predictions["draws_block"]]
-        if any(blind):
-            lines.insert(0, f"Training failed: {_who(blind, 'drew', '')} no block at the end.")
+    early, late = _early_and_late(onsets, results["rules"])
+    left_out = [name for name in onsets | _ages(results["rules"]) if name not in early + late]
 
-        for scenes, leads in predictions.get("lead", {}).items():
-            if leads:
-                lines.append(_lead_sentence(results, scenes))
+    leads = []
+    for i, lead in enumerate(results["predictions"]["lead"][scenes] or []):
+        is_undated = any(onsets[name][i] is None for name in early)
+        leads.append("none" if lead == 0 and is_undated else str(lead))  # "never" twice is no tie
 
-        who = _who([_holds_a_stage(each) for each in predictions["theory"]], "held", "never held")
-        lines.append(f"In imagined falls, {who} a baby's stage.")
+    notes = {
+        "early falls": early,
+        "late falls": late,
+        "left out of the lead": left_out,
+        "lead in epochs": leads,
+    }
+    lines += [f"{label}: {', '.join(words)}" for label, words in notes.items() if words]
     return "\n".join(lines)
 
 
-def _lead_sentence(results: Results, scenes: str) -> str:
-    predictions = results["predictions"]
-    who = _who(np.greater(predictions["lead"][scenes], 0), "imagined", "did not imagine")
-    early, late = _early_and_late(predictions["onsets"][scenes], results["rules"])
-    leads = ", ".join(_leads_in_words(results, scenes))
-    return (
-        f"In the {scenes} scenes, {who} the falls of {' and '.join(early)}\n"
-        f"  before those of {' and '.join(late)} (lead in epochs: {leads})."
-    )
+def _warnings(results: Results) -> list[str]:
+    """Why a "no" among the verdicts may say more about the training than about the order."""
+    lines = []
+    if "predictions" in results:
+        blind = [not drawn[-1] for drawn in results["predictions"]["draws_block"]]
+        if any(blind):
+            who = f"{_count(blind)} networks" if len(blind) > 1 else "the network"
+            lines.append(f"Training failed: {who} drew no block at the end.")
+
+    if flat := [name for name, rule in results["rules"].items() if _has_not_grown(rule)]:
+        lines.append(f"No clear growth in surprise for {', '.join(flat)}: see delta_kl.png")
+    return lines
 
 
-def _holds_a_stage(theories: list[str | None]) -> bool:
-    return any(_onset(np.array(theories) == stage) is not None for stage in STAGES)
-
-
-def _who(yes: Any, did: str, did_not: str) -> str:
-    """How a sentence begins: with a count of several networks, or in words for one."""
-    if len(yes) > 1:
-        return f"{_count(yes)} networks {did}"
-    return f"the network {did if yes[0] else did_not}"
+def _table(title: str, columns: dict[str, dict[str, str]]) -> str:
+    """From each column's cells by the label of their row. A cell that is missing stays blank."""
+    labels = {label: None for column in columns.values() for label in column}  # each just once
+    width = max(map(len, [title, *labels]))
+    lines = [label.ljust(width) for label in [title, *labels]]
+    for heading, column in columns.items():
+        cells = [heading, *(column.get(label, "") for label in labels)]
+        width = 2 + max(map(len, cells))
+        lines = [line + cell.rjust(width) for line, cell in zip(lines, cells)]
+    return "\n".join(line.rstrip() for line in lines)
 
 
 def _count(yes: Any) -> str:
@@ -2413,8 +2396,10 @@ def _other_scenes_figure(results: Results) -> Figure:
     both = [*results["rules"].values(), *results["other_scenes"].values()]
     colours = _colours([*results["rules"], *results["other_scenes"]])
     names = [name for name in _other_rules() if name in results["other_scenes"]]
-    for half, ax, key, rules in zip(halves, axes, _SCENE_SETS, (RULES, _other_rules())):
-        half.suptitle(_SCENE_SETS[key].capitalize(), weight="bold", size="medium")
+    titles = "The usual scenes", "The other scenes, with shorter falls and bolder tumbles"
+    keys, rule_sets = _SCENE_SETS.values(), (RULES, _other_rules())
+    for half, ax, title, key, rules in zip(halves, axes, titles, keys, rule_sets):
+        half.suptitle(title, weight="bold", size="medium")
         clips = _film_each({name: _typical_scene(rules[name].test) for name in names})
         for column, name in enumerate(names, 1):
             _path_panel(half.add_subplot(1, len(names), column, title=name), clips[name])
@@ -2474,7 +2459,7 @@ def _falls_panel(ax: Axes, curves: Results, colours: dict[str, str], title: str)
         style, label = ("-", name) if curves["truth"][name] else ("--", f"{name} (should stay)")
         ax.plot(_imagined(curves, name).mean(axis=0), style, color=colours[name], label=label)
         if name == "hovering" and "draws_gap" in curves:
-            gap = np.mean(curves["draws_gap"], axis=0)
+            gap = np.multiply(curves["draws_gap"], curves["draws_block"]).mean(axis=0)
             ax.plot(gap, "-.", color=colours[name], linewidth=0.8, label="gap drawn under hovering")
 
     blind = 1 - np.mean(curves["draws_block"], axis=0)
@@ -2930,16 +2915,18 @@ def report(run: Run, device: str, seeds: Sequence[int] = ()) -> None:
         saved = run.load(path)
         return test(model.to(device)) | {key: saved[key] for key in _LOSSES}
 
-    table = []
+    table: list[list[Results]] = [[] for _ in seeds]
+    began = time.monotonic()
     with _threads(torch.get_num_threads(), config, device) as pool, cpu_settings(config):
-        for seed in seeds:
-            print(f"testing seed {seed}, to epoch {epochs[-1]} of {config.epochs}", flush=True)
-            tested: list[Results] = []
+        for seed, tested in zip(seeds, table):
             for first in epochs[::8]:  # a few at a time, since the threads must not make models
                 few = epochs[first : first + 8]
                 models = [run.model(seed, epoch) for epoch in few]
                 tested += pool.map(test_snapshot, models, [run.snapshot(seed, e) for e in few])
-            table.append(tested)
+
+                news = f"seed {seed}  tested to epoch {few[-1]} of {config.epochs}"
+                done = sum(map(len, table))
+                _show_progress(news, began, done, left=len(seeds) * len(epochs) - done)
 
     columns: Results = {key: _column(table, key) for key in table[0][0]}
     losses = {key: columns.pop(key) for key in _LOSSES}

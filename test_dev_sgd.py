@@ -100,6 +100,7 @@ def own_tables(monkeypatch):
     monkeypatch.setattr(d, "OTHER_SCENES", OTHER_SCENES.copy())
     monkeypatch.setattr(d, "PROBLEMS", PROBLEMS.copy())
     monkeypatch.setattr(d, "THEORIES", THEORIES.copy())
+    monkeypatch.setattr(d, "STAGES", ("contact", "type", "overlap"))
 
 
 @pytest.fixture
@@ -1359,7 +1360,7 @@ def test_a_rule_with_no_other_scenes_is_tested_once(twice, model, own_tables, qu
     results = d.analyse(**{key: [[snapshot] * 4] for key, snapshot in tested.items()})
     assert list(results["predictions"]["onsets"].get("other", [])) == twice
     assert "mine" in results["rules"] and list(results["other_scenes"]) == twice
-    assert row("rule", results)[0][-1] == "mine"
+    assert row("Surprise.*?", results)[0][-1] == "mine"
     assert ("other_scenes" in d.plot(results)) == bool(twice)
 
 
@@ -1542,6 +1543,12 @@ def test_a_mistyped_theory_or_a_faulty_predictor_is_named(model, monkeypatch, qu
         d.ask(model.predict, d.make_questions())
 
 
+def test_a_stage_whose_theory_was_renamed_is_named(own_tables):
+    d.THEORIES["from above"] = d.THEORIES.pop("type")
+    with pytest.raises(d.UserError, match="STAGES.*'type'"):
+        d._theory(dict.fromkeys(PROBLEMS, 0))
+
+
 # ==== 11. Verdicts
 
 
@@ -1594,18 +1601,25 @@ def test_each_seeds_slope_error_and_p_are_those_of_its_own_curve():
 
 def row(label, results):
     """The cells of the summary's rows whose label fits a pattern: usual scenes, and then others."""
-    lines = re.findall(rf"(?m)^  {label}(?::|  ) *(.*)", d.summarise(results, legends=False))
+    lines = re.findall(rf"(?m)^{label}(?::|  ) *(.*)", d.summarise(results, legends=False))
     return [re.split("  +", line) for line in lines]
 
 
-def count(claim, results):
+def verdicts(results):
+    """The table that ends the summary: for each question, its cells."""
+    _, *lines = d.summarise(results).split("\n\n")[-1].splitlines()
+    return {question: cells for question, *cells in (re.split("  +", line) for line in lines)}
+
+
+def count(question, results):
     """How many networks the summary counts, in the usual scenes."""
-    word = row(claim, results)[0][0].split()[0]
+    word = verdicts(results)[question][0].split()[0]
     return int({"yes": 1, "no": 0}.get(word, word))
 
 
 THIRTY_EPOCHS = replace(TINY, epochs=30)  # as a pupil has
 SLOPES, EARLY, PASSED = d._SLOPES_IN_ORDER, d._EARLY_FIRST, d._PASSED
+ONSETS, FALLS, STAGE = d._ONSETS_IN_ORDER, d._FALLS_FIRST, d._STAGE
 EQUAL_SLOPES = pytest.mark.filterwarnings("ignore:Precision loss")  # in a t-test of equal slopes
 
 
@@ -1634,7 +1648,7 @@ def test_a_rule_or_a_problem_that_only_one_seed_has_is_refused():
 
 def test_of_all_24_orders_one_is_the_babies_and_four_have_the_early_rules_first(own_tables):
     results = d.analyse([pupil(order) for order in itertools.permutations([16, 19, 22, 25])])
-    assert (count(SLOPES, results), count(EARLY, results)) == (1, 4)
+    assert (count(SLOPES, results), count(ONSETS, results), count(EARLY, results)) == (1, 1, 4)
 
 
 @pytest.mark.parametrize(
@@ -1647,6 +1661,14 @@ def test_a_tie_is_in_no_order_and_a_rule_that_is_never_passed_comes_last(
     assert count(EARLY, d.analyse([pupil(onsets)])) == early_first
 
 
+@pytest.mark.parametrize(
+    "onsets, in_order",
+    [([3, 4, 5, 6], 1), ([3, 3, 5, 6], 0), ([3, 4, 6, 5], 0), ([3, 4, 5, 99], 0), ([99] * 4, 0)],
+)
+def test_the_whole_order_needs_an_onset_for_every_rule_and_no_tie(onsets, in_order, own_tables):
+    assert count(ONSETS, d.analyse([pupil(onsets)])) == in_order
+
+
 def test_equal_slopes_are_not_in_the_babies_order(own_tables):
     assert count(SLOPES, d.analyse([pupil([16, 16, 22, 25])])) == 0
 
@@ -1655,19 +1677,19 @@ def test_equal_slopes_are_not_in_the_babies_order(own_tables):
 def test_rules_of_the_same_age_may_come_either_way_round_but_both_before_the_next(own_tables):
     d.RULES["type"] = RULES["contact"]
     results = d.analyse([pupil([contact, 18, 22, 25]) for contact in (16, 18, 20, 23)])
-    assert count(SLOPES, results) == count(EARLY, results) == 3
+    assert count(SLOPES, results) == count(EARLY, results) == count(ONSETS, results) == 3
 
 
 def test_slopes_can_show_the_babies_order_when_the_onsets_are_its_reverse(own_tables):
     results = d.analyse([pupil([14, 11, 8, 5], sizes=(80, 40, 20, 10))])
-    assert (count(SLOPES, results), count(EARLY, results)) == (1, 0)
+    assert (count(SLOPES, results), count(EARLY, results), count(ONSETS, results)) == (1, 0, 0)
 
 
 def test_a_rule_whose_age_is_not_known_takes_no_part_in_the_order(own_tables):
     history = [scores | {"sink": scores["type"]} for scores in pupil([16, 19, 22, 25])]
     results = d.analyse([history])
     assert row(".*months", results) == [["3", "5", "6.5", "12.5", "?"]]
-    assert count(SLOPES, results) == count(EARLY, results) == 1
+    assert count(SLOPES, results) == count(EARLY, results) == count(ONSETS, results) == 1
 
 
 def test_an_event_of_ones_own_is_analysed_summarised_and_plotted(own_tables):
@@ -1680,8 +1702,7 @@ def test_an_event_of_ones_own_is_analysed_summarised_and_plotted(own_tables):
         d.evaluate(sees_only_motion, {key: d.draw(each) for key, each in stimuli.items()})
     ] * 5
     results = d.analyse([history], other_scores=[history])
-    assert row("verdict", results) == [["passed"], ["passed"]]
-    assert row(SLOPES, results) == row(EARLY, results) == []  # one rule has no order
+    assert verdicts(results) == {PASSED: ["yes", "yes"]}  # one rule has no order
     assert "sink" in curves_by_label(d.plot(results)["other_scenes"].axes[1])
 
 
@@ -1699,10 +1720,10 @@ def test_the_summarys_tables_tell_what_was_planted():
     assert row(".*paper.*slope", results)[0] == ["0.390", "0.261", "0.170", "0.059"]
     assert row("accuracy", results)[0] == ["0.90", "1.00", "1.00", "1.00"]
     assert row("control", results)[0] == ["0.90", "0.80", "1.00", "1.00"]
-    assert row("verdict", results)[0] == ["4 of 5 pass"] * 2 + ["5 of 5 pass"] * 2
+    assert row("passed.*?", results)[0] == ["4 of 5"] * 2 + ["5 of 5"] * 2
     assert row("onset.* 5", results)[0] == ["never", "9", "9", "9"]
     assert row("median onset", results) == [["4", "9", "9", "9"], ["6", "7", "8", "never"]]
-    assert [cells[0][:6] for cells in row(PASSED, results)] == ["3 of 5", "0 of 5"]
+    assert verdicts(results)[PASSED] == ["3 of 5", "0 of 5"]
     assert max(map(len, d.summarise(results).splitlines())) <= 80
 
 
@@ -1713,7 +1734,7 @@ def test_a_lone_networks_table_has_its_own_error_p_and_verdict():
     fit = scipy.stats.linregress(range(30), [scores["type"]["delta_kl"] for scores in history[1:]])
     assert float(row(r"\+/-", results)[0][1]) == pytest.approx(fit.stderr, rel=0.05)
     assert row("p", results)[0][1] == f"{fit.pvalue:.1g}"
-    assert row("verdict", results) == [["passed", "failed", "passed", "failed"]]
+    assert row("passed.*?", results) == [["yes", "no", "yes", "no"]]
     assert results["config"]["probes"] == TINY.probes
 
 
@@ -1741,13 +1762,9 @@ def test_a_setting_that_json_cannot_hold_loses_no_results():
     }
 
 
-def test_the_legends_can_be_left_out_and_nothing_else_goes_with_them():
+def test_the_glossary_can_be_left_out_and_nothing_else_goes_with_it():
     results = d.analyse([pupil([9] * 4)], [theorist("type")])
-    whole = d.summarise(results)
-    for legend in (d._RULES_LEGEND, d._FALLS_LEGEND):
-        assert legend in whole
-        whole = whole.replace(f"{legend}\n\n", "")
-    assert d.summarise(results, legends=False) == whole
+    assert d.summarise(results) == f"{d._GLOSSARY}\n\n{d.summarise(results, legends=False)}"
 
 
 def dreamer(onsets, drawn_from=0):
@@ -1786,7 +1803,7 @@ def test_each_set_of_scenes_has_its_own_dates_and_leaves_the_other_alone(own_tab
         assert results["predictions"][key] == d.analyse(scores, usual)["predictions"][key]
 
     _, in_usual, in_other = row("onset in network 2", results)
-    assert row("fall", results)[0] == [*RULES, "hovering"]
+    assert row("Imagined.*?", results)[0] == [*RULES, "hovering"]
     assert (in_usual, in_other) == (["3", "4", "9", "never", "never"], ["never"] * 5)
     assert row("lead in epochs", results) == [["3, 5"], ["-4, none"]]
 
@@ -1806,7 +1823,7 @@ def test_a_lead_is_given_as_a_number_unless_neither_end_has_an_onset(
 ):
     results = d.analyse([pupil([9] * 4)], [dreamer(cues, drawn_from)])
     assert row("lead in epochs", results) == [[lead]]
-    assert re.search(rf"lead\D* {lead}\)", ending(results)[-2])
+    assert count(FALLS, results) == (lead == "1")
 
 
 def test_the_summary_names_the_falls_on_each_side_of_the_lead_and_those_left_out(own_tables):
@@ -1815,7 +1832,6 @@ def test_the_summary_names_the_falls_on_each_side_of_the_lead_and_those_left_out
     assert row("early falls", results) == [["contact, type"]]
     assert row("late falls", results) == [["overlap, shape"]]
     assert row("left out.*?", results) == [["hovering"]]
-    assert re.search("contact.*type.*before.*overlap.*shape", ending(results)[-2])
 
 
 def test_a_rule_whose_fall_has_another_name_is_not_left_out_of_the_lead_in_silence(own_tables):
@@ -1835,44 +1851,74 @@ def test_the_usual_problems_say_when_the_block_is_drawn_in_both_sets_of_scenes(o
     assert [onsets["other"][name] for name in RULES] == [[5], [7], [5], [12]]
 
 
-def test_results_without_dated_falls_are_still_summarised_and_plotted(own_tables):
-    results = d.analyse([pupil([9] * 4)], [theorist("type")])
-    del results["predictions"]["onsets"], results["predictions"]["lead"]
-    assert "stage" in ending(results)[-1] and "development" in d.plot(results)
+@EQUAL_SLOPES
+def test_the_summary_ends_with_a_count_for_each_question_in_each_set_of_scenes(own_tables):
+    usual = [pupil([16, 19, 22, 25]), pupil([16, 19, 22, 99]), pupil([3, 3, 9, 99])]
+    other = [pupil([14, 11, 8, 5], sizes=(80, 40, 20, 10))] * 3
+    answers = [theorist("stays", "type", "shape"), theorist("middle"), theorist("shape")]
+    other_answers = [dreamer([1, 1, 2, 2])] * 2 + [dreamer([2, 2, 2, 2])]
+    results = d.analyse(usual, answers, other, other_answers=other_answers)
+    assert verdicts(results) == {
+        PASSED: ["1 of 3", "3 of 3"],
+        SLOPES: ["2 of 3", "3 of 3"],
+        EARLY: ["3 of 3", "0 of 3"],
+        ONSETS: ["1 of 3", "0 of 3"],
+        FALLS: ["1 of 3", "2 of 3"],
+        STAGE: ["1 of 3"],
+    }
 
 
-def ending(results):
-    """The sentences that close the summary."""
-    return d.summarise(results).split("\n\n")[-1].replace("\n  ", " ").splitlines()
+def test_a_lone_network_gets_yes_or_no(own_tables):
+    usual, other, falls = [pupil([3, 3, 9, 9])], [pupil([9] * 4)], [dreamer([2, 2, 2, 2])]
+    results = d.analyse(usual, falls, other, other_answers=[dreamer([1, 1, 2, 2])])
+    table = verdicts(results)
+    assert (table[EARLY], table[FALLS], table[STAGE]) == (["yes", "no"], ["no", "yes"], ["no"])
+
+
+def test_a_question_that_the_results_cannot_answer_is_left_out(own_tables):
+    scores, answers = [pupil([3, 4, 5, 6])], [theorist("type")]
+    assert list(verdicts(d.analyse(scores))) == [PASSED, SLOPES, EARLY, ONSETS]
+
+    d.RULES = {name: RULES[name] for name in ("contact", "type")}  # no late rule has an age
+    assert list(verdicts(d.analyse(scores, answers))) == [PASSED, SLOPES, ONSETS, STAGE]
+    d.RULES = {}
+    assert list(verdicts(d.analyse(scores, answers))) == [PASSED, STAGE]
 
 
 @EQUAL_SLOPES
-def test_the_summary_ends_by_counting_surprise_and_imagined_falls_apart(own_tables):
-    usual = [pupil([3, 3, 9, 9]), pupil([3, 3, 9, 99]), pupil([3, 3, 9, 99])]
-    answers = [theorist("stays", "type", "shape"), theorist("middle"), theorist("shape")]
-    other_answers = [dreamer([1, 1, 2, 2])] * 2 + [dreamer([2, 2, 2, 2])]
-    results = d.analyse(usual, answers, [pupil([9] * 4)] * 3, other_answers=other_answers)
-
-    # Every rule passed; the early ones first, in each set of scenes, by each test; and a stage.
-    lines = ending(results)
-    assert [re.search(r"(\d) of 3", line)[1] for line in lines] == list("130121")
-    assert ["surprise" in line for line in lines] == [True] * 3 + [False] * 3
-    assert ["imagined" in line for line in lines] == [False] * 3 + [True] * 3
+def test_training_is_said_to_fail_if_a_network_draws_no_block_at_the_end(own_tables):
+    scores, answers = [pupil([9] * 4)] * 3, [theorist("shape") for _ in range(3)]
+    assert row("Training failed", d.analyse(scores, answers)) == []
 
     answers[1][-1]["draws_block"] = False
-    assert re.match(r"\D*failed\D*1 of 3.*at the end", ending(d.analyse(usual, answers))[0])
+    assert "1 of 3" in row("Training failed", d.analyse(scores, answers))[0][0]
 
 
-def test_a_lone_networks_summary_ends_in_words(own_tables):
-    usual, other, falls = [pupil([3, 3, 9, 9])], [pupil([9] * 4)], [dreamer([2, 2, 2, 2])]
-    results = d.analyse(usual, falls, other, other_answers=[dreamer([1, 1, 2, 2])])
-    lines = ending(results)
-    assert not re.search(r"\d of \d", "".join(lines))
-    assert [bool(re.search("not|never", line)) for line in lines] == [0, 0, 1, 1, 0, 1]
-    assert max(map(len, d.summarise(results).splitlines())) <= 80
+def said_not_to_grow(results):
+    line = "".join(re.findall(".*delta_kl.png.*", d.summarise(results)))
+    return [name for name in RULES if name in line]
 
 
-def test_a_stage_counts_only_if_it_lasts_three_epochs_in_a_row():
+def test_surprise_that_is_noise_or_falls_or_is_flat_has_not_clearly_grown():
+    history = pupil([15] * 4, sizes=(20, 0, -20, 0))
+    for scores in history:
+        scores["shape"]["delta_kl"] = 0  # which has no p at all
+    results = d.analyse([history], other_scores=[pupil([15] * 4, sizes=[0] * 4)])
+    assert said_not_to_grow(results) == ["type", "overlap", "shape"]
+
+
+@pytest.mark.parametrize(
+    "p, named",
+    [([0.049], False), ([0.051], True), ([0.01, 0.9], False), ([0.01, 0.06, 0.06], True)],
+)
+def test_growth_is_unclear_if_most_networks_miss_it_by_their_own_p(p, named):
+    """The slopes lie so far apart that the p over networks would be large."""
+    results = d.analyse([pupil([15] * 4, sizes=[20 * 9**i] * 4) for i in range(len(p))])
+    results["rules"]["type"]["p"] = p
+    assert said_not_to_grow(results) == (["type"] if named else [])
+
+
+def test_a_stage_counts_only_if_it_lasts_three_epochs_in_a_row(own_tables):
     assert d._holds_a_stage([None, "overlap", "overlap", "overlap"])
     assert not d._holds_a_stage(
         ["type", "type", None, "type", "contact", "shape", "shape", "shape"]
@@ -1909,13 +1955,14 @@ def test_each_set_of_scenes_has_a_panel_of_falls_that_rise_where_they_are_dated(
 
 
 @EQUAL_SLOPES
-def test_the_drawn_gap_is_plotted_beside_the_hovering_fall(own_tables):
-    answers = [theorist("type"), theorist("type")]
+def test_the_gap_is_plotted_beside_the_hovering_fall_once_the_block_is_drawn(own_tables):
+    answers = [theorist("type"), dreamer([1] * 4, drawn_from=12)]
     for epoch, answer in enumerate(answers[0]):
         answer["draws_gap"] = epoch / 30
     figure = d.plot(d.analyse([pupil([9] * 4)] * 2, answers))["development"]
     (gap,) = (line for line in figure.axes[0].lines if "gap" in line.get_label())
-    assert gap.get_ydata() == pytest.approx((np.arange(31) / 30 + 0.4) / 2)
+    epochs = np.arange(31)
+    assert gap.get_ydata() == pytest.approx((epochs / 30 + 0.4 * (epochs >= 12)) / 2)
     assert gap.get_color() == colours_by_label(figure.axes[0].lines)["hovering"]
 
 

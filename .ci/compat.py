@@ -35,7 +35,7 @@ RELEASES = {
     7: "160a9cf",
     8: "8058962",
 }
-LATEST = "9bacd4b"  # whose weights and README cells are kept
+LATEST = "8f432aa"  # whose weights and README cells are kept
 SIZES = "--train-size 4 --batch-size 2 --val-size 2 --probes 2 --device cpu".split()
 TINY = ["--quick", *SIZES]
 
@@ -178,12 +178,8 @@ if __name__ == "__main__":
             print(f"folders of format {format} open and report", flush=True)
 
         old = imported(LATEST)
-        for preset in ("quick", "default", "adam", "sgd", "seeing"):
+        for preset in old.PRESETS:
             the_same_training(old, preset)
-
-        # That release's residual encoder trained on every frame, which rounds differently.
-        with mock.patch.object(new, "_encode_quickly", new.RSSM._encode):
-            the_same_training(old, "paper")
         print("every preset trains to the last release's weights", flush=True)
 
         the_released_readme()

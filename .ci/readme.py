@@ -43,7 +43,7 @@ def row(label: str, *cells: str) -> str:
 
 
 def count(runs: list[d.Results], key: str, claim: str) -> str:
-    return d._count(np.concatenate([d._claims(run[key])[claim] for run in runs]))
+    return d._count(np.concatenate([d._verdicts(run, "other")[claim] for run in runs]))
 
 
 def slopes(run: d.Results, key: str = "rules") -> np.ndarray:
@@ -64,7 +64,10 @@ def slopes_table(runs: Runs) -> Iterator[str]:
         run = runs[file]
         found = [d._findings(name, run["rules"][name], d._network_names(run)) for name in d.RULES]
         ours = [f"{rule['slope']}±{rule['+/-']}" for rule in found]
-        counts = [d._count(yes) for yes in d._claims(run["rules"]).values()]
+        counts = [
+            d._count(d._verdicts(run, "usual")[q])
+            for q in (d._SLOPES_IN_ORDER, d._EARLY_FIRST, d._PASSED)
+        ]
         yield row(f"[{label}](figures/results{file}.json)", *ours, *counts)
 
 
@@ -114,8 +117,11 @@ def findings(runs: Runs) -> Iterator[tuple[str, Any]]:
     yield "none passes type", not np.any([run["rules"]["type"]["learned"] for run in stacks])
     yield "some pass type early", None not in runs["_muon_stacks"]["rules"]["type"]["onset"]
 
-    others = [run["other_scenes"] for run in runs.values() if "other_scenes" in run]
-    yield "none keeps the order", not np.any([d._claims(o)[d._SLOPES_IN_ORDER] for o in others])
+    others = [run for run in runs.values() if "other_scenes" in run]
+    yield (
+        "none keeps the order",
+        not np.any([d._verdicts(o, "other")[d._SLOPES_IN_ORDER] for o in others]),
+    )
 
     type_of_contact, contact = (fall_dates(runs["_seeing"], name) for name in ("type", "contact"))
     yield "type comes before contact", (type_of_contact < contact).all()

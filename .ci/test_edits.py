@@ -188,6 +188,7 @@ def test_other_scenes_that_make_no_sense_leave_no_folder(tmp_path, refused, monk
         ('"resting": ON_TOP,', '"resting": ON_TOP, "far": {"gaps": 0.5},', "no 'gaps'"),
         ('"overlap": TEETERING,', '"amount": TEETERING,', "overlap.*not in PROBLEMS"),
         ('"stays": [],', '"stays": ["contcat"],', "contcat"),
+        ('"type": ["contact",', '"above": ["contact",', "STAGES has 'type'"),
     ],
 )
 def test_a_slip_in_a_problem_or_a_theory_leaves_no_folder(old, new, cause, tmp_path, refused):

@@ -5,6 +5,8 @@ which shows in its losses, in its surprise, and in what it imagines.
 """
 
 import json
+import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from torch import nn
 
 import dev_sgd as d
 from test_dev_sgd import (
+    FLAGS,
     OTHER_SCENES,
     PROBLEMS,
     RULES,
@@ -100,6 +103,24 @@ def test_each_row_of_the_csv_has_the_surprises_that_its_labels_say(planted, quic
         seed, epoch, rule, pair, *surprises = line.split(",")
         truth = (100 * int(seed) + int(epoch)) * untagged[rule]["surprise"][int(pair)]
         assert list(map(float, surprises)) == pytest.approx(truth)
+
+
+def test_a_report_shows_its_progress_and_the_time_left_for_all_seeds(out, capsys, monkeypatch):
+    assert cli("train", *FLAGS, "--epochs", 9, "--seeds", 2, 7, "--out", out / "long") == 0
+    tested, make_test = [], d._make_test
+
+    def counted(*arguments):
+        test = make_test(*arguments)
+        return lambda model: tested.append(model) or test(model)
+
+    monkeypatch.setattr(d, "_make_test", counted)
+    monkeypatch.setattr(d, "time", SimpleNamespace(monotonic=lambda: 60 * len(tested)))
+    capsys.readouterr()
+    assert cli("report", "--out", out / "long") == 0
+
+    # By that clock, each of the 20 snapshots takes a minute.
+    progress = re.findall(r"seed (\d)\D+(\d) of 9 +(\d+)\.0 min left", capsys.readouterr().out)
+    assert progress == [("2", "7", "12"), ("2", "9", "10"), ("7", "7", "2"), ("7", "9", "0")]
 
 
 def first_picture(ax):
