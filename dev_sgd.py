@@ -1,14 +1,14 @@
 """Does a network trained by stochastic gradient descent (SGD) learn physics in the babies' order?
 
-Their intuitive physics grows in steps. They learn that a block, to stay up, must touch something
-(contact, at 3 months), from above (type of contact, 5), with enough of its base (overlap, 6.5), and
-with its weight over the support (shape, 12.5). We know because they stare at events that break a
-rule they have, a method called violation of expectation. Schulze Buschoff, Schulz and Binz (2022,
-arXiv 2209.12344; "the paper") gave a network that test, as we do: film falling blocks, train a
-network to predict the films (a "world model"), and after every epoch see whether impossible videos
-surprise it. If its learning trajectory is a baby's, that supports "development as stochastic
-optimization". Then we try the same rules in other scenes. We also ask the network what will happen,
-and see whether its mistakes are a baby's.
+Their intuitive physics grows in steps. Babies ("infants", in the literature) learn that a block, to
+stay up, must touch something (contact, at 3 months), from above (type of contact, 5), with enough
+of its base (overlap, 6.5), and with its weight over the support (shape, 12.5). We know because they
+stare at events that break a rule they have, a method called violation of expectation. Schulze
+Buschoff, Schulz and Binz (2022, arXiv 2209.12344; "the paper") gave a network that test, as we do:
+film falling blocks, train a network to predict the films (a "world model"), and after every epoch
+see whether impossible videos surprise it. If its learning trajectory is a baby's, that supports
+"development as stochastic optimization". Then we try the same rules in other scenes. We also ask
+the network what will happen, and see whether its mistakes are a baby's.
 
 The short way through is `replicate`, the paper on half a screen, and then sections 1, 4, 5, 6
 and 7. Each part needs only those above it: cut the file where Part II begins, and the top is a
@@ -32,7 +32,8 @@ Glossary
     probe       one test scene of a rule, shown as three videos (together, the stimuli):
                 expected (the block falls), violated (it stays), control (it rightly stays)
     belief      the network's latent state after a frame: a memory h, which is deterministic,
-                and a code s, which is stochastic (drawn at random)
+                and one value of a code s, which is stochastic (drawn at random); in the literature
+                on filtering, a belief is the whole distribution
     prior       its guess at s before it sees the frame; the posterior is its guess after
     surprise    how far the frame moved that guess: the Kullback-Leibler divergence (KL) of
                 posterior from prior, in nats (units of information, 1.44 bits each)
@@ -319,7 +320,7 @@ def sample_scenes(n: int, seed: int | list[int] = 0, ranges: Ranges | None = Non
 
 def training_scenes(config: Config) -> Array:
     """The pool of scenes that a network learns from, shuffled."""
-    # Short epochs give frequent snapshots; a pool larger than one epoch prevents overfitting.
+    # Short epochs give frequent snapshots; a pool larger than one epoch reduces overfitting.
     pool = max(config.pool, config.train_size)
     ever_shown = config.epochs * config.train_size
     return _everyday_scenes(min(pool, ever_shown), config, _TRAINING)
@@ -575,8 +576,9 @@ def _side(box: _Box, looking: complex) -> _Side:
 def _separating_axis(a: _Box, b: _Box) -> Array:
     """The direction from b to a along which they are furthest apart, or overlap least.
 
-    If two boxes are apart, the space between them shows along one of their four edge directions
-    (the separating axis theorem). It is the distance between their centres, less the reach of each.
+    If two boxes are apart, the space between them shows along the normal of one of their edges (the
+    separating axis theorem). For boxes, those four normals are also the edges' directions. The
+    space is the distance between the centres, less the reach of each box.
     """
     offset = a.centre - b.centre
     axes = [1j * b.turn, b.turn, 1j * a.turn, a.turn]
@@ -927,13 +929,17 @@ def _watch(observer: Observer, stimulus: Any, name: str) -> Array:
 #     frame o --> encoder -----+--> posterior --> s             posterior  q(s_t | h_t, o_t)
 #                              h, s --> decoder --> frame       decoder    p(o_t | h_t, s_t)
 #
-# In the paper's words, h and s are the deterministic and the stochastic part of the latent state.
-# The GRU is the deterministic state model, the prior is the stochastic state model, and the decoder
-# is the observation model. Dreamer calls the first two the transition model, and q (strictly, an
-# "approximate posterior") the representation model.
-#
 # Pixels reach h only through s, and training charges for the KL. So whatever the network can
-# foresee, it learns to put in the prior, where it is free. Nobody tells it about physics.
+# foresee, it learns to put in the prior, where it is free. Nobody tells it about physics, or labels
+# a video: its training is unsupervised.
+#
+# When you read on, you will meet these names:
+#
+#                 in the paper                  in Dreamer
+#     GRU         deterministic state model     transition model, together with the prior
+#     prior       stochastic state model
+#     posterior   approximate posterior         representation model
+#     decoder     observation model             observation model
 
 H_SIZE, S_SIZE, WIDTH = 200, 20, 200  # the memory, the code, and the hidden layers
 MIN_STD = 0.01  # no guess is ever certain, which keeps the KL finite
@@ -1064,7 +1070,7 @@ class RSSM(nn.Module):
     def encode(self, video: Tensor) -> Tensor:
         """Video to features (n, T, D), also called embeddings.
 
-        On a CPU it skips each frame that repeats the last, so a hook on the encoder sees fewer rows
+        On a CPU it may skip a frame that repeats the last, so a hook on the encoder sees fewer rows
         than there are frames. To study the features, use what this method returns.
         """
         frames = video.flatten(0, 1)  # the encoder knows no clips and no time, only frames
@@ -1218,7 +1224,10 @@ MAX_GRADIENT = 1000.0  # clipping the gradient's norm tames the huge KL of a con
 
 
 def elbo(model: RSSM, video: Tensor, config: Config, rng: torch.Generator | None = None) -> Tensor:
-    """Each clip's ELBO in nats, (n,): minus the loss, which with the paper's config is Eq. 1."""
+    """Minus each clip's loss, in nats, (n,). With the paper's config, that loss is Eq. 1.
+
+    This is the ELBO only up to a constant, and only if beta is 1 and there are no free nats.
+    """
     device = video.device
     beliefs, kl = model.observe(model.encode(video), sample=True, rng=rng)
     beliefs = beliefs.flatten(0, 1)  # (N, 220), a row for each of the n * T frames
@@ -1401,11 +1410,14 @@ def _device(model: nn.Module) -> str:
 
 
 def make_optimizer(model: RSSM, config: Config) -> Optimizer:
-    """Each of our three optimisers follows a running mean of the gradient: the momentum.
+    """Each of our three optimisers follows a momentum, which gathers up the recent gradients.
 
-    SGD steps along it. Adam, which the paper used, first evens out its entries. Muon evens out its
-    directions, which is quickest, and is in section 8. The paper's title says stochastic gradient
-    descent in the wide sense, which covers all three: each gradient comes from a random batch.
+    SGD steps along it. Its momentum is a decaying sum, so a step is up to ten times lr times the
+    gradient. The other two keep a running mean. Adam, which the paper used, first evens out its
+    entries. Muon evens out its directions, which is quickest, and is in section 8.
+
+    The paper's title says stochastic gradient descent in the wide sense, which covers all three:
+    each gradient comes from a random batch.
     """
     if config.optimizer == "sgd":
         return torch.optim.SGD(model.parameters(), config.lr, momentum=0.9)
@@ -1505,7 +1517,10 @@ def _residual_decoder(widths: list[int] = _RESIDUAL_WIDTHS) -> nn.Sequential:
 class Networks(NamedTuple):
     """Two functions, each of which returns a new module.
 
-    The encoder gets centred frames, unless the recipe is "plain". The decoder's are from 0 to 1.
+    The encoder gets centred frames, unless the recipe is "plain". The decoder's are from 0 to 1,
+    and should start out near the wall's gray. An ordinary last layer starts near 0, which is black.
+    Then the network must first learn the wall, and in a short run its slopes can be mere noise. If
+    your decoder has no sigmoid, add WALL to its output, as ours do (see `_AddWall`).
     """
 
     make_encoder: Callable[[], nn.Module]  # for frames (N, 3, 64, 64) -> features (N, D), any D
@@ -1515,6 +1530,7 @@ class Networks(NamedTuple):
 
 # Add your own to this table, and --networks mine trains it. For example, just below the table:
 #     NETWORKS["mine"] = Networks(lambda: _residual_encoder([8, 8, 16, 16, 32]), _small_decoder)
+# The residual networks take exactly five widths. `pytest -k mine` looks for slips in your entry.
 NETWORKS = {
     "small": Networks(_small_encoder, _small_decoder),
     "narrow": Networks(
@@ -1528,6 +1544,18 @@ def _networks(config: Config) -> Networks:
     message = f"--networks must be one of NETWORKS, {list(NETWORKS)}, not {config.networks!r}"
     _require(config.networks in NETWORKS, message)
     return NETWORKS[config.networks]
+
+
+def _require_own_weights(config: Config) -> None:
+    """Many networks exist at once. If they shared a weight, each would overwrite the others'."""
+
+    def addresses(model: RSSM) -> set[int]:  # in memory; a lazy layer's weights have none yet
+        return {weight.data.data_ptr() or id(weight) for weight in model.parameters()}
+
+    first, second = RSSM(config), RSSM(config)
+    advice = "return a new module each time, as `lambda: copy.deepcopy(enc)` does"
+    message = f"two networks from NETWORKS[{config.networks!r}] share a weight: {advice}"
+    _require(addresses(first).isdisjoint(addresses(second)), message)
 
 
 MOMENTUM = 0.9  # under Muon, a step follows the mean gradient of the last 10 or so batches
@@ -1569,8 +1597,9 @@ def _orthogonalised(momentum: Tensor) -> Tensor:
     if tall:
         x = x.T  # keeps x @ x.T small
 
-    # Newton-Schulz iteration: each pass turns every singular value v into a v + b v^3 + c v^5,
-    # which takes it to about 1. addmm(p, q, r, beta, alpha) is beta * p + alpha * q @ r.
+    # Newton-Schulz iteration: each pass turns every singular value v into a v + b v^3 + c v^5.
+    # These coefficients give up convergence for speed: five passes take any v above about 1/500 to
+    # somewhere from 0.7 to 1.2. addmm(p, q, r, beta, alpha) is beta * p + alpha * q @ r.
     a, b, c = 3.44, -4.78, 2.03
     for _ in range(5):
         square = x @ x.T
@@ -1590,18 +1619,20 @@ def _encode_quickly(model: RSSM, frames: Tensor) -> Tensor:
     """Two frames in three repeat the last, so encode only the new ones, 32 at a time.
 
     Not on a GPU, which would wait to hear which those are. Nor if each frame needs a gradient of
-    its own, or while another kind of layer trains: batch norm must see the whole batch.
+    its own, or if the encoder has another kind of layer: batch norm must see the whole batch, and
+    a noisy layer must give each frame new noise.
     """
     frame_by_frame = {nn.Sequential, nn.Conv2d, nn.ReLU, nn.Flatten, nn.Linear, nn.LayerNorm}
     frame_by_frame |= {nn.LeakyReLU, nn.AvgPool2d, _Residual}  # those of the paper's encoder
-    training = {type(layer) for layer in model.encoder.modules() if layer.training}
-    if not frames.is_cpu or frames.requires_grad or training - frame_by_frame:
+    layers = {type(layer) for layer in model.encoder.modules()}
+    if not frames.is_cpu or frames.requires_grad or layers - frame_by_frame:
         return model._encode(frames)
 
     is_new = np.ones(len(frames), dtype=bool)
     is_new[1:] = (frames[1:].numpy() != frames[:-1].numpy()).any(axis=(1, 2, 3))
     features = torch.cat([model._encode(part) for part in frames[is_new].split(32)])
-    return features[is_new.cumsum() - 1]  # each frame takes those of the latest new one
+    latest_new = torch.from_numpy(is_new.cumsum() - 1)  # for each frame
+    return features.index_select(0, latest_new)  # unlike [...], its backward pass is deterministic
 
 
 @contextmanager
@@ -1643,6 +1674,7 @@ def experiment(
     To bring your own world, pass its clips. To bring your own model, copy this function.
     """
     config = config or PRESETS["quick"]
+    _require_own_weights(config)
     if clips is None:
         clips = film(training_scenes(config))
 
@@ -2771,10 +2803,12 @@ def _json(content: Results) -> bytes:
 # Torch computes outside Python's global lock, so both use threads to keep every core busy.
 
 
-def train(out: Path, config: Config, device: str, subset: slice = slice(None)) -> None:
+def train(out: str | Path, config: Config, device: str, subset: slice = slice(None)) -> None:
     """Save a snapshot an epoch, for the config's seeds that are not finished, or a `subset`."""
     is_current = _crc(_FILE.read_bytes()) == _crc(_SOURCE)
     _require(is_current, f"{_FILE} was edited after it was imported: restart the notebook")
+    _require_own_weights(config)
+    out = Path(os.path.expanduser(out))
 
     print(f"filming the world, to train on {device}", flush=True)
     clips = film(training_scenes(config))
@@ -2804,10 +2838,11 @@ def train(out: Path, config: Config, device: str, subset: slice = slice(None)) -
                     job.result()  # or raise its error
         finally:
             # A thread cannot be killed. So after an error or Ctrl-C, we make each network raise an
-            # error of its own as soon as it uses any layer.
+            # error of its own as soon as it uses any weights. A layer without any may be shared.
             for model in models.values():
                 for layer in model.modules():
-                    layer.register_forward_pre_hook(stop)
+                    if list(layer.parameters()):
+                        layer.register_forward_pre_hook(stop)
 
 
 def _require_same_experiment(run: Run, config: Config) -> None:
@@ -2902,6 +2937,7 @@ def _threads(wanted: int, config: Config, device: str) -> ThreadPoolExecutor:
 
 def report(run: Run, device: str, seeds: Sequence[int] = ()) -> None:
     """Test the finished seeds. If there are none, test the rest, to the last shared epoch."""
+    _require_own_weights(run.config)
     reached = {seed: run.last_epoch(seed) for seed in seeds or run.seeds()}
     finished = [seed for seed in reached if reached[seed] == run.config.epochs]
     seeds = finished or [seed for seed in reached if reached[seed] >= 3]
@@ -3060,7 +3096,7 @@ def _dispatch(
         if not out:
             out, config = str(home.out), replace(config, seeds=home.seeds())
 
-    folder = Path(os.path.expanduser(out or f"runs/{preset or 'default'}"))
+    folder = out or f"runs/{preset or 'default'}"
     config = replace(config, **settings)
 
     # torchrun starts several processes, which divide up the seeds and the GPUs.

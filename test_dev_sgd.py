@@ -796,6 +796,7 @@ def test_a_prediction_goes_on_for_as_many_frames_as_are_asked(model, video, monk
 
 
 def test_repeated_frames_are_skipped_and_that_changes_no_feature(model, video):
+    model.encoder = nn.Sequential(nn.Flatten(), nn.Linear(3 * 64 * 64, 9))  # known to be safe
     video = video[:, [0, 0, 0, 5, 6, 6, 5]]  # four runs of equal frames in each of two clips
     video[0, 1, 2, 63, 63] = 0  # and the blue of one pixel makes two more
     the_long_way = model.encoder(video.flatten(0, 1)).unflatten(0, (2, 7))
@@ -805,11 +806,16 @@ def test_repeated_frames_are_skipped_and_that_changes_no_feature(model, video):
     assert len(encoded) == 2 * 4 + 2
 
 
-@pytest.mark.parametrize("layer", [nn.BatchNorm2d(3), nn.Dropout(0.2)])
-def test_no_frame_is_skipped_while_batch_norm_or_dropout_trains(layer, video):
-    model, seen = d.make_model(replace(TINY, networks="narrow"), device="cpu"), []
-    model.encoder.insert(0, layer)
-    layer.register_forward_hook(lambda layer, inputs, output: seen.append(len(output)))
+class AlwaysNoisy(nn.Module):
+    def forward(self, x):
+        return nn.functional.dropout(x, 0.1)  # which does not ask whether it is training
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("layer", [nn.BatchNorm2d(3), nn.Dropout(0.2), AlwaysNoisy()])
+def test_an_encoder_with_any_other_layer_sees_every_frame(layer, training, model, video):
+    model.encoder, seen = nn.Sequential(layer, nn.Flatten()).train(training), []
+    model.encoder.register_forward_hook(lambda layer, inputs, output: seen.append(len(output)))
     model.encode(video[:, [0, 0, 0]])
     assert seen == [2 * 3]
 
@@ -1241,6 +1247,82 @@ def test_an_encoder_that_does_not_flatten_its_features_is_told_so(monkeypatch):
     monkeypatch.setitem(d.NETWORKS, "ours", d.Networks(nn.Identity, tiny_decoder))
     with pytest.raises(d.UserError, match="encoder.*3, 64, 64"):
         d.make_model(replace(TINY, networks="ours"))
+
+
+def test_networks_that_would_share_a_weight_are_refused_before_any_work(monkeypatch):
+    encoder, decoder, bias = tiny_encoder(), nn.LazyLinear(9), torch.zeros(7)
+
+    def borrows_a_bias():
+        new = tiny_encoder()
+        new[2].bias = nn.Parameter(bias)  # a new parameter, but the same memory
+        return new
+
+    monkeypatch.setattr(d, "film", lambda *_: pytest.fail("it began to film"))
+    for entry in (
+        d.Networks(lambda: encoder, tiny_decoder),
+        d.Networks(tiny_encoder, lambda: decoder),
+        d.Networks(borrows_a_bias, tiny_decoder),
+    ):
+        monkeypatch.setitem(d.NETWORKS, "ours", entry)
+        with pytest.raises(d.UserError, match="'ours'.*deepcopy"):
+            d.experiment(replace(TINY, networks="ours"))
+
+
+# The next three try every entry of NETWORKS. For yours alone, run `pytest -k mine`.
+
+
+@pytest.mark.parametrize("name", d.NETWORKS)
+def test_an_entry_makes_new_weights_each_time(name):
+    first, second = (d.make_model(replace(TINY, networks=name), device="cpu") for _ in range(2))
+    shared = set(first.parameters()) & set(second.parameters())
+    assert not shared, "Does a function return a module made earlier? Wrap it in copy.deepcopy."
+
+
+def part_and_inputs(name, part):
+    """An entry's encoder with three frames, or its decoder with three beliefs."""
+    module = getattr(d.make_model(replace(TINY, networks=name), device="cpu"), part)
+    shapes = {"encoder": (3, d.PIXELS, d.PIXELS), "decoder": (d.H_SIZE + d.S_SIZE,)}
+    inputs = torch.rand(3, *shapes[part])
+    module(inputs.clone())  # so that a lazy layer makes its weights
+    return module, inputs
+
+
+@pytest.mark.parametrize("part", ["encoder", "decoder"])
+@pytest.mark.parametrize("name", d.NETWORKS)
+def test_an_entry_hides_no_weight_from_the_optimiser(name, part):
+    """Once all the weights that torch knows of are frozen, nothing should ask for a gradient."""
+    module, inputs = part_and_inputs(name, part)
+    module.requires_grad_(False)
+    has_hidden_weights = module(inputs).requires_grad
+    assert not has_hidden_weights, (
+        f"Some weights of this {part} would never learn or be saved. Look for layers that are kept "
+        "in a plain list or dict (use nn.ModuleList or nn.ModuleDict), or are made in `forward`."
+    )
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("part", ["encoder", "decoder"])
+@pytest.mark.parametrize("name", d.NETWORKS)
+def test_an_entry_keeps_the_frames_of_a_batch_apart(name, part):
+    """A frame's output must not change with the frames before it and after it."""
+    module, inputs = part_and_inputs(name, part)
+    for weight in module.parameters():
+        if weight.requires_grad and not weight.any():  # a slip could hide behind a shut gate
+            weight.uniform_(0, 0.1)
+
+    def middle_output(batch):
+        torch.manual_seed(0)  # the same noise each time
+        return module.eval()(batch.clone())[1]
+
+    other_neighbours = inputs.clone()
+    other_neighbours[[0, 2]] = 0
+    usual = middle_output(inputs)
+    change = middle_output(other_neighbours).dist(usual).item()
+    noise = middle_output(inputs).dist(usual).item()  # of any kind that the seed does not fix
+    assert change <= 3 * noise + 1e-6 * usual.norm().item(), (
+        f"This {part} mixes the frames of a batch, so the network could see the future. Look for a "
+        "transformer or an RNN without batch_first=True, or a mean, softmax or reshape over axis 0."
+    )
 
 
 @pytest.mark.parametrize("shape", [(20, 50), (50, 20)])
@@ -2106,6 +2188,6 @@ def stopped_before(name, *arguments, module=d):
 def test_a_stopped_run_goes_on_to_the_same_weights(finished, tmp_path, capsys, quickly):
     stopped_before("epoch-003.pt", "train", *FLAGS, "--out", tmp_path)
     capsys.readouterr()
-    assert cli("train", *FLAGS, "--out", tmp_path) == 0
+    d.train(str(tmp_path), TINY, "cpu")  # the same command, as a notebook gives it
     assert re.findall(r"epoch (\d)/", capsys.readouterr().out) == ["3"]
     assert same_weights(tmp_path, finished)

@@ -1,5 +1,6 @@
 """A student edits the file, or patches it from a notebook. What may she then do with a run?"""
 
+import copy
 import json
 import pickle
 import re
@@ -13,7 +14,7 @@ import torch
 from student import FOOT, ROOT, SOURCE, edited, imported, loaded
 
 import dev_sgd as d
-from test_dev_sgd import FLAGS, cli, read, stopped_before, weights
+from test_dev_sgd import FLAGS, TINY, cli, read, stopped_before, weights
 
 DOUBLED_KL = (
     "if True:\n    plain = kl_divergence\n    kl_divergence = lambda q, p: 2 * plain(q, p)\n"
@@ -319,6 +320,23 @@ def test_the_networks_in_the_comment_train_and_report_once_they_are_in_the_table
     assert read(tmp_path / "run/results.json")["config"]["networks"] == "mine"
     assert student.Run(tmp_path / "run").model(0).encoder[0].out_channels == 8
     refused("not 'mine'", "report", "--out", tmp_path / "run")  # by a file that lacks them
+
+
+def test_an_entry_that_returns_one_module_neither_trains_nor_reports(out, monkeypatch, refused):
+    encoder = d._small_encoder()
+    monkeypatch.setitem(d.NETWORKS, "small", d.Networks(lambda: encoder, d._small_decoder))
+    refused("share a weight.*deepcopy", *FLAGS, "--out", out.with_name("new"))
+    refused("share a weight.*deepcopy", "train", *FLAGS, "--seeds", 1, "--out", out)
+    refused("share a weight.*deepcopy", "report", "--out", out)
+    assert not out.with_name("new").exists()
+
+
+def test_a_copied_encoder_and_a_shared_activation_give_the_experiments_numbers(out, monkeypatch):
+    encoder, activation = d._small_encoder(), torch.nn.Tanh()
+    entry = d.Networks(lambda: copy.deepcopy(encoder).append(activation), d._small_decoder)
+    monkeypatch.setitem(d.NETWORKS, "small", entry)
+    assert cli(*FLAGS, "--out", out / "new") == 0
+    assert read(out / "new/results.json")["rules"] == d.experiment(TINY, "cpu")["rules"]
 
 
 MINE = """\
