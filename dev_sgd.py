@@ -1519,8 +1519,8 @@ class Networks(NamedTuple):
 
     The encoder gets centred frames, unless the recipe is "plain". The decoder's are from 0 to 1,
     and should start out near the wall's gray. An ordinary last layer starts near 0, which is black.
-    Then the network must first learn the wall, and in a short run its slopes can be mere noise. If
-    your decoder has no sigmoid, add WALL to its output, as ours do (see `_AddWall`).
+    So large an error can cause an early spike of surprise, which turns the slopes into noise. If
+    your decoder has no sigmoid, add WALL to its output, as both of ours do (see `_AddWall`).
     """
 
     make_encoder: Callable[[], nn.Module]  # for frames (N, 3, 64, 64) -> features (N, D), any D

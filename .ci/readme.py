@@ -6,6 +6,7 @@ Whatever the README lacks is printed, ready to paste.
 """
 
 import json
+import math
 import re
 import sys
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ import dev_sgd as d  # noqa: E402
 
 PAPER_ERRORS = {"contact": 0.024, "type": 0.017, "overlap": 0.011, "shape": 0.007}
 SCENES = "usual", "other"
+QUESTIONS = d._SLOPES_IN_ORDER, d._EARLY_FIRST, d._ONSETS_IN_ORDER, d._STAGE
 FIRST_TABLE = {  # the end of each file's name, and its row's label
     "": "Small, Muon",
     "_adam": "Small, Adam",
@@ -30,6 +32,8 @@ FIRST_TABLE = {  # the end of each file's name, and its row's label
     "_stacks": "Stacks only: small, Adam",
     "_narrow_stacks": "Stacks only: narrow, Muon",
 }
+STACKS = [name for name in FIRST_TABLE if "stacks" in name]
+MAIN = [name for name in FIRST_TABLE if name not in STACKS]
 Runs = dict[str, d.Results]
 
 
@@ -37,47 +41,60 @@ def read(name: str) -> Any:
     return json.loads((ROOT / "figures" / f"results{name}.json").read_bytes())
 
 
-def row(label: str, *cells: str) -> str:
-    """A count is written as a fraction, to keep the table narrow."""
-    return f"| {label} | {' | '.join(cells).replace(' of ', '/')} |"
+def row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
-def count(runs: list[d.Results], key: str, claim: str) -> str:
-    return d._count(np.concatenate([d._verdicts(run, "other")[claim] for run in runs]))
+def pooled(runs: Runs, names: list[str], scenes: str) -> dict[str, np.ndarray]:
+    """The verdicts that the summary counts, for all the networks of these runs."""
+    each = [d._verdicts(runs[name], scenes) for name in names]
+    return {question: np.concatenate([run[question] for run in each]) for question in each[0]}
 
 
-def slopes(run: d.Results, key: str = "rules") -> np.ndarray:
-    """By [rule][seed], in the babies' order."""
-    return np.array([run[key][name]["slope"] for name in d.RULES])
+def columns(runs: Runs) -> list[dict[str, np.ndarray]]:
+    """Those of the opening table."""
+    return [pooled(runs, MAIN, "usual"), pooled(runs, MAIN, "other"), pooled(runs, STACKS, "usual")]
 
 
-def early_are_steeper(run: d.Results, key: str) -> np.ndarray:
-    return slopes(run, key)[:2].min(axis=0) > slopes(run, key)[2:].max(axis=0)
+def opening_table(runs: Runs) -> Iterator[str]:
+    for question in QUESTIONS:
+        cells = (d._count(each[question]) if question in each else "" for each in columns(runs))
+        yield row(question, *cells)
+
+
+def slopes(run: d.Results, key: str, first: int = 1, last: int | None = None) -> np.ndarray:
+    """By [rule][seed], in the babies' order, fitted to the epochs from `first` to `last`."""
+    epochs = np.arange(first, (last or run["epochs"][-1]) + 1)
+    curves = [np.array(run[key][name]["delta_kl"])[:, epochs] for name in d.RULES]
+    return np.array([np.polyfit(epochs, each.T, deg=1)[0] for each in curves])
+
+
+def early_are_steeper(run: d.Results, last: int | None = None) -> str:
+    found = slopes(run, "other_scenes", last=last)
+    return d._count(found[:2].min(axis=0) > found[2:].max(axis=0))
+
+
+def passes_only_the_early_rules(run: d.Results) -> Iterator[bool]:
+    """By seed, in the test of surprise, for three epochs in a row."""
+    rules = [run["rules"][name] for name in d.RULES]
+    passed = np.array([np.minimum(r["accuracy"], r["control_accuracy"]) >= d.PASS for r in rules])
+    for curve in passed[:2].all(axis=0) & ~passed[2:].any(axis=0):
+        yield d._onset(curve) is not None
 
 
 def slopes_table(runs: Runs) -> Iterator[str]:
     """Its cells are those that `summarise` prints."""
     theirs = (f"{slope:.3f}±{PAPER_ERRORS[name]}" for name, slope in d.PAPER_SLOPES.items())
-    yield row("The paper", *theirs, "1 of 1")
+    yield row("The paper", *theirs, "1/1")
 
     for file, label in FIRST_TABLE.items():
         run = runs[file]
         found = [d._findings(name, run["rules"][name], d._network_names(run)) for name in d.RULES]
         ours = [f"{rule['slope']}±{rule['+/-']}" for rule in found]
-        counts = [
-            d._count(d._verdicts(run, "usual")[q])
-            for q in (d._SLOPES_IN_ORDER, d._EARLY_FIRST, d._PASSED)
-        ]
+        verdicts = d._verdicts(run, "usual")
+        questions = d._SLOPES_IN_ORDER, d._PASSED
+        counts = [d._count(verdicts[each]).replace(" of ", "/") for each in questions]  # narrower
         yield row(f"[{label}](figures/results{file}.json)", *ours, *counts)
-
-
-def scenes_table(runs: Runs) -> Iterator[str]:
-    groups = {"Small": [runs[""], runs["_adam"], runs["_sgd"]], "Narrow": [runs["_narrow"]]}
-    for label, group in groups.items():
-        key = "other_scenes"
-        steeper = d._count(np.concatenate([early_are_steeper(run, key) for run in group]))
-        in_order, first = (count(group, key, c) for c in (d._SLOPES_IN_ORDER, d._EARLY_FIRST))
-        yield row(label, in_order, steeper, first)
 
 
 def leads_table(stills: d.Results, none: d.Results) -> Iterator[str]:
@@ -95,7 +112,7 @@ def leads_table(stills: d.Results, none: d.Results) -> Iterator[str]:
 
 
 def fall_dates(run: d.Results, name: str) -> np.ndarray:
-    return d._dates([d._onset(curve) for curve in d._imagined(run["predictions"], name)])
+    return d._dates(run["predictions"]["onsets"]["usual"][name])
 
 
 def stages_without_hovering(run: d.Results) -> Iterator[bool]:
@@ -111,25 +128,34 @@ def stages_without_hovering(run: d.Results) -> Iterator[bool]:
 
 def findings(runs: Runs) -> Iterator[tuple[str, Any]]:
     """What the README says in words, and whether it is so."""
-    stacks = [runs[name] for name in FIRST_TABLE if "stacks" in name]
-    steepest = np.concatenate([slopes(run).argmax(axis=0) for run in stacks])
-    yield "contact usually has the steepest slope", np.mean(steepest == 0) > 0.5
-    yield "none passes type", not np.any([run["rules"]["type"]["learned"] for run in stacks])
+    usual, *elsewhere = columns(runs)
+    yield "most repeat the paper's result", usual[d._SLOPES_IN_ORDER].mean() > 0.5
+    yield "most learn the early rules first", usual[d._EARLY_FIRST].mean() > 0.5
+    for each in elsewhere:
+        yield "they lose the order of the slopes", not each[d._SLOPES_IN_ORDER].any()
+        yield "fewer than half learn the early rules first", each[d._EARLY_FIRST].mean() < 0.5
+
+    for run in (runs[name] for name in STACKS):
+        falls, rule = d._imagined(run["predictions"], "type"), run["rules"]["type"]
+        yield "they imagine the fall of type", (falls[:, -1] >= d.PASS).all()
+        yield "they pass its control", (np.array(rule["control_accuracy"])[:, -1] >= d.PASS).all()
+        accuracy = np.array(rule["accuracy"])[:, -1].mean()
+        yield "the drop surprises about as much as the violation", abs(accuracy - 0.5) < 0.15
     yield "some pass type early", None not in runs["_muon_stacks"]["rules"]["type"]["onset"]
 
-    others = [run for run in runs.values() if "other_scenes" in run]
-    yield (
-        "none keeps the order",
-        not np.any([d._verdicts(o, "other")[d._SLOPES_IN_ORDER] for o in others]),
-    )
+    contact, type_of_contact, *_ = slopes(runs["_narrow"], "other_scenes").mean(axis=1)
+    yield "contact and type are about level", abs(contact / type_of_contact - 1) < 0.1
 
     type_of_contact, contact = (fall_dates(runs["_seeing"], name) for name in ("type", "contact"))
     yield "type comes before contact", (type_of_contact < contact).all()
 
-    dates = {name: [fall_dates(run, name) for run in runs.values()] for name in d.PROBLEMS}
-    hovering = np.concatenate(dates["hovering"])
+    dates = {name: [fall_dates(run, name) for run in runs.values()] for name in d.RULES}
+    hovering = np.concatenate([fall_dates(run, "hovering") for run in runs.values()])
     rest = np.max([np.concatenate(dates[name]) for name in d.RULES], axis=0)
-    curves = [curve for run in runs.values() for curve in run["predictions"]["draws_gap"]]
+    predictions = [run["predictions"] for run in runs.values()]
+    curves = [
+        c for each in predictions for c in np.multiply(each["draws_gap"], each["draws_block"])
+    ]
     gap = d._dates([d._onset(curve) for curve in curves])
     dated = np.isfinite(hovering)
     yield "hovering usually comes last", np.mean((hovering > rest)[dated]) > 0.5
@@ -139,6 +165,16 @@ def findings(runs: Runs) -> Iterator[tuple[str, Any]]:
 
 def numbers(runs: Runs) -> Iterator[tuple[str, str]]:
     """Key words, and a number that their paragraph must have."""
+    yield "By chance", f"in {math.factorial(len(d.RULES))}"
+    passes_type = [runs[name]["rules"]["type"]["learned"] for name in STACKS]
+    yield "passing type", d._count(np.concatenate(passes_type))
+    in_order = (np.diff(slopes(runs["_sgd"], "rules", first=10), axis=0) < 0).all(axis=0)
+    yield "shock of motion", f"epoch 10, {d._count(in_order)}"
+
+    yield "early slopes", f"{early_are_steeper(runs['_narrow'])} narrow"
+    yield "early slopes", f"{early_are_steeper(runs[''], last=36)} small Muon.*epoch 36"
+    yield "early slopes", f"{early_are_steeper(runs[''], last=60)} at epoch 60"
+
     narrow, paper = d.Config(**runs["_narrow"]["config"]), d.PRESETS["paper"]
     assert len(d.training_scenes(narrow)) == narrow.epochs * narrow.train_size
     yield "quarter of their width", f"{narrow.epochs * narrow.train_size:,} clips once"
@@ -148,9 +184,11 @@ def numbers(runs: Runs) -> Iterator[tuple[str, str]]:
     late = [fall_dates(runs["_seeing"], name) for name in ("overlap", "shape")]
     yield "hovering counts as", d._count(np.min(late, axis=0) > np.max(early, axis=0))
 
-    theories = [each for run in runs.values() for each in run["predictions"]["theory"]]
-    yield "*stages*", d._count([d._holds_a_stage(each) for each in theories])
-    yield "*stages*", d._count([y for run in runs.values() for y in stages_without_hovering(run)])
+    without_hovering = [yes for run in runs.values() for yes in stages_without_hovering(run)]
+    only_early = [yes for run in runs.values() for yes in passes_only_the_early_rules(run)]
+    yield "baby's stage", f"falls, {d._count(pooled(runs, list(runs), 'usual')[d._STAGE])}"
+    yield "baby's stage", f"falls, {d._count(without_hovering)}"
+    yield "baby's stage", f"surprise, {d._count(only_early)}"
     yield "planted", d._count([each["theory"][-1] == each["world"] for each in read("_planted")])
 
     config = d.Config()
@@ -171,7 +209,7 @@ if __name__ == "__main__":
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     runs = {name: read(name) for name in (*FIRST_TABLE, "_seeing", "_no_stills")}
 
-    rows = [*slopes_table(runs), *scenes_table(runs)]
+    rows = [*opening_table(runs), *slopes_table(runs)]
     rows += leads_table(runs["_seeing"], runs["_no_stills"])
     missing = [line for line in rows if line not in readme]
     missing += [f"no longer that {words}" for words, is_so in findings(runs) if not is_so]

@@ -80,6 +80,8 @@ def test_each_preset_has_the_optimiser_that_the_readme_says(preset, kind, settin
         ("_sgd", "sgd", {}),
         ("_seeing", "seeing", {}),
         ("_narrow", "narrow", {}),
+        ("_stacks", "adam", {"stacks": 1}),
+        ("_no_stills", "seeing", {"stills": 0}),
         ("_muon_stacks", "default", {"stacks": 1}),
         ("_narrow_stacks", "narrow", {"stacks": 1}),
     ],
@@ -174,19 +176,20 @@ def test_the_readmes_cells_and_commands_run_as_printed(out, monkeypatch):
 
     assert d.Run(out).last_epoch(0) == 3  # no cell has left the world changed
     assert (notebook["fooled"]["accuracy"], notebook["fooled"]["control_accuracy"]) == (1, 0.5)
-    assert all(map(os.path.getsize, ["film.gif", "lines.png", "cameras.gif", "stills.png"]))
+    assert all(map(os.path.getsize, ["film.gif", "lines.png", "cameras.gif"]))
 
 
 def test_the_readmes_sample_of_output_is_how_a_report_ends(out, monkeypatch, capsys):
     """Its findings are planted, since a tiny run has none."""
-    found = d.analyse([tests.pupil([3, 3, 9, 9])], [tests.theorist("shape")])
+    scores = [tests.pupil([3, 3, 9, 9])]
+    found = d.analyse(scores, [tests.theorist("shape")], other_scores=scores)
     monkeypatch.setattr(d, "summarise", lambda _, summarise=d.summarise: summarise(found))
     assert cli("report", "--out", out) == 0
 
     (sample,) = re.findall(r"(?s)```text\n(.*?)```", README)
     first, last = sample.replace("runs/quick", str(out)).split("...\n")
     printed = capsys.readouterr().out
-    assert f"\n\n{first}" in printed and printed.endswith(last)
+    assert f"\n{first}" in printed and printed.endswith(last)
 
 
 def test_every_file_in_figures_is_linked_and_every_link_has_its_file():
