@@ -1985,9 +1985,9 @@ surprise. We also let it imagine what happens to a block that is let go.
             fall if the block is drawn, and drops in that share of scenes
   onset     the first of {STREAK} epochs in a row at which a rule or a fall is passed
   lead      the epochs from the last early fall's onset to the first late one's;
-            "never" counts as the epoch after the last, and from "never" to
-            "never" is "none"; a fall takes its age from the rule of its name
-  stage     a baby's answers, by some of the rules only, for {STREAK} epochs in a row"""
+            "never" counts as the epoch after the last, and if both are "never"
+            the lead is "none"; a fall is left out if no rule gives it an age
+  stage     {STREAK} epochs in a row of imagining just the falls a young baby expects"""
 
 
 def analyse(

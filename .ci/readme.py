@@ -91,10 +91,8 @@ def slopes_table(runs: Runs) -> Iterator[str]:
         run = runs[file]
         found = [d._findings(name, run["rules"][name], d._network_names(run)) for name in d.RULES]
         ours = [f"{rule['slope']}±{rule['+/-']}" for rule in found]
-        verdicts = d._verdicts(run, "usual")
-        questions = d._SLOPES_IN_ORDER, d._PASSED
-        counts = [d._count(verdicts[each]).replace(" of ", "/") for each in questions]  # narrower
-        yield row(f"[{label}](figures/results{file}.json)", *ours, *counts)
+        in_order = d._count(d._verdicts(run, "usual")[d._SLOPES_IN_ORDER]).replace(" of ", "/")
+        yield row(f"[{label}](figures/results{file}.json)", *ours, in_order)
 
 
 def leads_table(stills: d.Results, none: d.Results) -> Iterator[str]:
@@ -130,10 +128,8 @@ def findings(runs: Runs) -> Iterator[tuple[str, Any]]:
     """What the README says in words, and whether it is so."""
     usual, *elsewhere = columns(runs)
     yield "most repeat the paper's result", usual[d._SLOPES_IN_ORDER].mean() > 0.5
-    yield "most learn the early rules first", usual[d._EARLY_FIRST].mean() > 0.5
     for each in elsewhere:
-        yield "they lose the order of the slopes", not each[d._SLOPES_IN_ORDER].any()
-        yield "fewer than half learn the early rules first", each[d._EARLY_FIRST].mean() < 0.5
+        yield "the slopes lost the babies' order", not each[d._SLOPES_IN_ORDER].any()
 
     for run in (runs[name] for name in STACKS):
         falls, rule = d._imagined(run["predictions"], "type"), run["rules"]["type"]
@@ -141,7 +137,8 @@ def findings(runs: Runs) -> Iterator[tuple[str, Any]]:
         yield "they pass its control", (np.array(rule["control_accuracy"])[:, -1] >= d.PASS).all()
         accuracy = np.array(rule["accuracy"])[:, -1].mean()
         yield "the drop surprises about as much as the violation", abs(accuracy - 0.5) < 0.15
-    yield "some pass type early", None not in runs["_muon_stacks"]["rules"]["type"]["onset"]
+    early_first = [name for name in STACKS if pooled(runs, [name], "usual")[d._EARLY_FIRST].any()]
+    yield "those with early onsets first are small Muon ones", early_first == ["_muon_stacks"]
 
     contact, type_of_contact, *_ = slopes(runs["_narrow"], "other_scenes").mean(axis=1)
     yield "contact and type are about level", abs(contact / type_of_contact - 1) < 0.1
@@ -165,6 +162,7 @@ def findings(runs: Runs) -> Iterator[tuple[str, Any]]:
 
 def numbers(runs: Runs) -> Iterator[tuple[str, str]]:
     """Key words, and a number that their paragraph must have."""
+    yield "first two columns", f"same {len(pooled(runs, MAIN, 'usual')[d._PASSED])} networks"
     yield "By chance", f"in {math.factorial(len(d.RULES))}"
     passes_type = [runs[name]["rules"]["type"]["learned"] for name in STACKS]
     yield "passing type", d._count(np.concatenate(passes_type))
@@ -176,9 +174,9 @@ def numbers(runs: Runs) -> Iterator[tuple[str, str]]:
     yield "early slopes", f"{early_are_steeper(runs[''], last=60)} at epoch 60"
 
     narrow, paper = d.Config(**runs["_narrow"]["config"]), d.PRESETS["paper"]
-    assert len(d.training_scenes(narrow)) == narrow.epochs * narrow.train_size
-    yield "quarter of their width", f"{narrow.epochs * narrow.train_size:,} clips once"
-    yield "quarter of their width", f"{paper.train_size:,} clips {paper.epochs} times"
+    seen = narrow.epochs * narrow.train_size
+    assert round(paper.epochs * paper.train_size / seen, -2) == 1000
+    yield "quarter of their width", f"{seen:,} clips, a thousandth"
 
     early = [fall_dates(runs["_seeing"], name) for name in ("contact", "type", "hovering")]
     late = [fall_dates(runs["_seeing"], name) for name in ("overlap", "shape")]
